@@ -1,0 +1,30 @@
+PYTHON ?= python3
+DEMO_CHECKPOINT = tests/fixtures/hf-zero3-w8-llama/input/checkpoint-4
+
+.PHONY: demo test lint benchmark
+
+demo: .venv-demo/installed
+	.venv-demo/bin/ckpt-doctor scan $(DEMO_CHECKPOINT)
+	.venv-demo/bin/ckpt-doctor convert $(DEMO_CHECKPOINT) --to safetensors -o build/demo --force
+
+test: lint
+	.venv/bin/pytest --numprocesses 2 --dist loadfile
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+benchmark: .venv/installed
+	.venv/bin/python -m benchmarks.run build/benchmark
+
+.venv-demo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --editable .
+	touch $@
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	DS_BUILD_OPS=0 .venv/bin/pip install --quiet --editable '.[test]'
+	touch $@

@@ -1,0 +1,71 @@
+"""What is wrong with a file, and the errors that carry it."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Severity(str, Enum):
+    ERROR = "error"
+    WARNING = "warning"
+    NOTE = "note"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One fault: `message` says what is wrong, `help` the command or edit that cures it."""
+
+    code: str
+    severity: Severity
+    path: str
+    message: str
+    help: str
+
+
+def error(code: str, path: str, message: str, help: str) -> Finding:
+    return Finding(code, Severity.ERROR, path, message, help)
+
+
+def warning(code: str, path: str, message: str, help: str) -> Finding:
+    return Finding(code, Severity.WARNING, path, message, help)
+
+
+def note(code: str, path: str, message: str, help: str) -> Finding:
+    return Finding(code, Severity.NOTE, path, message, help)
+
+
+class CheckpointError(Exception):
+    """The work cannot be done. `finding` says where, why and what to do next."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+    def __str__(self) -> str:
+        return f"{self.finding.path}: {self.finding.message}\n{self.finding.help}"
+
+
+class UsageError(CheckpointError, ValueError):
+    """An argument is wrong, whatever the checkpoint holds."""
+
+
+def refusal(code: str, path: str, message: str, help: str) -> CheckpointError:
+    return CheckpointError(error(code, path, message, help))
+
+
+def misuse(argument: str, message: str, help: str) -> UsageError:
+    return UsageError(error("usage", argument, message, help))
+
+
+def corrupt(path: str, message: str) -> CheckpointError:
+    return refusal("corrupt", path, message, "copy or download the file again, or use another checkpoint")
+
+
+def os_failure(path: str, failure: OSError) -> CheckpointError:
+    if isinstance(failure, FileNotFoundError):
+        help = "check the path; if it is a link, its target is gone"
+        return refusal("missing-file", path, "no such file or folder", help)
+    help = "check the permissions and the free space there, then run the command again"
+    return refusal("io-error", path, failure.strerror or str(failure), help)
