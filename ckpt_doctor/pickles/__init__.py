@@ -1,0 +1,1 @@
+"""Pickle bytes to inert nodes and back. Knows nothing of torch."""
