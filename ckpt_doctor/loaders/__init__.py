@@ -1,0 +1,1 @@
+"""Discovery, then one module per format. Bad input gives findings, not exceptions."""

@@ -1,0 +1,76 @@
+"""One set of weights, from however many files."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from ckpt_doctor.core.dtypes import DType
+from ckpt_doctor.core.findings import CheckpointError, Finding
+from ckpt_doctor.core.folders import Folder
+from ckpt_doctor.core.tensors import AnyTensor, Tensor
+from ckpt_doctor.core.values import Value
+from ckpt_doctor.loaders.file import File
+
+
+@dataclass(frozen=True)
+class Request:
+    """Which weights are wanted, where a path holds several."""
+
+    key: str | None = None
+    tag: str | None = None
+    weights: str = "auto"
+
+
+@dataclass(eq=False, repr=False)
+class Checkpoint:
+    path: str
+    kind: str
+    title: str
+    """The kind in words, such as `DeepSpeed ZeRO-3, 8 ranks`."""
+    files: list[File] = field(default_factory=list)
+    homes: list[Folder] = field(default_factory=list)
+    """The enclosing checkpoint folder, one per node, where its config and Trainer's files lie. May be empty."""
+    weights: dict[str, AnyTensor] = field(default_factory=dict)
+    trainable: set[str] | None = None
+    """None where the checkpoint does not record it."""
+    step: int | None = None
+    training_dtype: DType | None = None
+    state: Value = None
+    """The whole tree that the weights were found in, for the layouts that have one."""
+    key: str = ""
+    """Where in `state` the weights sit."""
+    left_out: list[str] = field(default_factory=list)
+    """What else `state` holds."""
+    remarks: list[str] = field(default_factory=list)
+    """Choices made for the user, which a summary must tell."""
+    faults: list[Finding] = field(default_factory=list)
+    """Why the weights cannot be had or trusted. With any of these, `weights` may be partial or wrong."""
+    findings: list[Finding] = field(default_factory=list)
+    """What else is wrong. The files have findings of their own."""
+    undecided: Finding | None = None
+    """Why an intact checkpoint has no `weights`: it holds none, several sets, or a layout that we do not merge."""
+
+    def require_weights(self) -> None:
+        if reason := self.faults[0] if self.faults else self.undecided:
+            raise CheckpointError(reason)
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return find_aliases(self.weights)
+
+    @property
+    def parameters(self) -> int:
+        """Items in all the weights, a tied tensor counted once."""
+        aliases = self.aliases
+        return sum(tensor.numel for name, tensor in self.weights.items() if name not in aliases)
+
+
+def find_aliases(weights: dict[str, AnyTensor] | dict[str, Tensor]) -> dict[str, str]:
+    """Each later name of a tied tensor, with its first name."""
+    first: dict[Hashable, str] = {}
+    return {
+        name: original
+        for name, tensor in weights.items()
+        if isinstance(tensor, Tensor)
+        and 0 not in tensor.shape
+        and (original := first.setdefault(tensor.identity, name)) != name
+    }

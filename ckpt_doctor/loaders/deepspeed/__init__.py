@@ -1,0 +1,1 @@
+"""DeepSpeed tag folders: every ZeRO stage, MoE and pipeline."""

@@ -1,0 +1,173 @@
+"""Lists what a path holds: which files are a checkpoint's, and which of them belong together."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ckpt_doctor.core.findings import CheckpointError, Finding, os_failure, refusal, warning
+from ckpt_doctor.core.folders import Folder, LocalFolder
+from ckpt_doctor.core.sources import LocalFile, Source
+from ckpt_doctor.loaders import names
+from ckpt_doctor.loaders.formats import HEAD_SIZE, starts_like_a_checkpoint
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(eq=False, repr=False)
+class Candidate:
+    """Files that would be one checkpoint, going by their names. None has been parsed yet."""
+
+    layout: str
+    """file, trainer-state, hub-shards, deepspeed, dcp, dtensor-ranks, megatron or universal."""
+    path: str
+    folders: list[Folder]
+    """Where the files lie: one folder, or one per node."""
+    sources: dict[str, Source]
+    is_guess: bool = False
+    """Found by its first bytes alone, so it raises no finding if it turns out to be something else."""
+
+
+@dataclass(eq=False, repr=False)
+class Survey:
+    """What one PATH holds."""
+
+    path: str
+    folder: Folder | None
+    """The path itself, or the folder that it lies in. None for a lone URL."""
+    file: Source | None
+    candidates: list[Candidate] = field(default_factory=list)
+    folders: list[Folder] = field(default_factory=list)
+    """The path and all the folders examined under it. Empty if the path is a file."""
+    findings: list[Finding] = field(default_factory=list)
+
+
+def as_paths(paths: PathLike | Sequence[PathLike]) -> list[str]:
+    return [os.fspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)] or ["."]
+
+
+def locate(path: str) -> tuple[Folder | None, Source | None]:
+    """A folder and None, or a file and the folder that it lies in."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", path):
+        from ckpt_doctor.backends.remote import locate_remote
+
+        return locate_remote(path)
+    path = os.path.expanduser(path)
+    try:
+        os.stat(path)
+    except OSError as failure:
+        raise os_failure(path, failure) from failure
+    if os.path.isdir(path):
+        return LocalFolder(path), None
+    if not os.path.isfile(path):
+        raise refusal("not-a-checkpoint", path, "it is a pipe or a device", "save it to a file first")
+    return LocalFolder(os.path.dirname(path) or "."), LocalFile.at(path)
+
+
+def survey(path: str) -> Survey:
+    """Raises `CheckpointError` if the path cannot be reached."""
+    folder, file = locate(path)
+    found = Survey(path, folder, file)
+    if file is not None:
+        found.candidates.append(_candidate_of(file, folder))
+    elif folder is not None:
+        _walk(found, folder)
+    return found
+
+
+def _candidate_of(file: Source, folder: Folder | None) -> Candidate:
+    """One rank's file, or an index, stands for its whole set. One Hub shard is a file like any other."""
+    group = names.group_of(file.name)
+    if folder is not None and group and not (group[0] == "hub-shards" and not file.name.endswith(".json")):
+        siblings = {**folder.files, file.name: file}
+        return next(candidate for candidate in _grouped(folder, siblings) if file.name in candidate.sources)
+    layout = "trainer-state" if file.name.endswith(".json") and "trainer_state" in file.name else "file"
+    return Candidate(layout, file.path, [folder] if folder else [], {file.name: file})
+
+
+def _walk(found: Survey, top: Folder) -> None:
+    seen: set[str] = set()
+    pending = [top]
+    while pending:
+        folder = pending.pop()
+        try:
+            if folder.identity in seen or (folder is not top and "pyvenv.cfg" in folder.files):
+                continue
+            seen.add(folder.identity)
+            inside = [child for name, child in folder.folders.items() if not names.is_ignored_folder(name)]
+            whole = _spanning_subfolders(folder)
+        except CheckpointError as failure:
+            if folder is top:
+                raise
+            found.findings.append(failure.finding)
+            continue
+        found.folders.append(folder)
+        if whole:
+            found.candidates.append(whole)
+        else:
+            found.candidates += _candidates_in(folder, found.findings)
+            pending += reversed(inside)
+
+
+def _spanning_subfolders(folder: Folder) -> Candidate | None:
+    if "zero" in folder.folders and "optimizer_state.pt" in folder.folders["zero"].files:
+        layout = "universal"
+    elif any(
+        names.MEGATRON_FOLDER.fullmatch(name) and any(map(names.MEGATRON_FILE.fullmatch, child.files))
+        for name, child in folder.folders.items()
+    ):
+        layout = "megatron"
+    else:
+        return None
+    return Candidate(layout, folder.path, [folder], dict(_torch_files_under(folder, depth=3)))
+
+
+def _torch_files_under(folder: Folder, depth: int) -> Iterator[tuple[str, Source]]:
+    yield from ((name, file) for name, file in folder.files.items() if name.endswith(".pt") and name[:2] != "._")
+    for name, child in folder.folders.items() if depth else ():
+        yield from ((f"{name}/{inner}", file) for inner, file in _torch_files_under(child, depth - 1))
+
+
+def _grouped(folder: Folder, files: dict[str, Source]) -> list[Candidate]:
+    groups: dict[tuple[str, str], Candidate] = {}
+    for name, file in files.items():
+        if not names.is_ignored_file(name) and (group := names.group_of(name)):
+            groups.setdefault(group, Candidate(group[0], folder.path, [folder], {})).sources[name] = file
+    return list(groups.values())
+
+
+def _candidates_in(folder: Folder, findings: list[Finding]) -> Iterator[Candidate]:
+    groups = _grouped(folder, folder.files)
+    yield from groups
+    taken = {name for group in groups for name in group.sources}
+    for group in groups:
+        if group.layout == "hub-shards":
+            taken |= _named_by_index(group)
+    for name, file in folder.files.items():
+        if name in taken or names.is_ignored_file(name):
+            continue
+        if names.UNFINISHED.fullmatch(name):
+            help = "the save or download that wrote it did not end; if none is running, delete it"
+            findings.append(warning("unfinished-save", file.path, "a temporary file was left behind", help))
+        elif name == names.TRAINER_STATE:
+            yield Candidate("trainer-state", file.path, [folder], {name: file})
+        elif names.CHECKPOINT_FILE.fullmatch(name):
+            yield Candidate("file", file.path, [folder], {name: file})
+        elif _starts_like_a_checkpoint(file):
+            yield Candidate("file", file.path, [folder], {name: file}, is_guess=True)
+
+
+def _named_by_index(group: Candidate) -> set[str]:
+    """An index may call its shards anything."""
+    from ckpt_doctor.loaders.hub_shards import indexed_files
+
+    return indexed_files(group)
+
+
+def _starts_like_a_checkpoint(file: Source) -> bool:
+    if file.is_remote and names.PLAINLY_OTHER.fullmatch(file.name):
+        return False  # Each look is a request.
+    try:
+        return starts_like_a_checkpoint(file.read(0, min(HEAD_SIZE, file.size)))
+    except CheckpointError:
+        return False
