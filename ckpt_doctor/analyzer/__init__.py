@@ -1,0 +1,1 @@
+"""Judges what the loaders read: verdicts, risk, checks, and which checkpoint a path stands for."""

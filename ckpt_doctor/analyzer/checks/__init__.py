@@ -1,0 +1,1 @@
+"""Checks that span files, by topic. Each yields findings and prints nothing."""

@@ -1,0 +1,52 @@
+"""What a scan returns. The fields are those of the JSON report."""
+
+from dataclasses import dataclass, field
+
+from ckpt_doctor.core.findings import Finding, Severity
+
+SCHEMA_VERSION = 1
+
+
+@dataclass(frozen=True)
+class GlobalReport:
+    name: str
+    allowed: bool
+    risk: str
+    implicit: bool
+    where: list[str]
+
+
+@dataclass(frozen=True)
+class FileReport:
+    path: str
+    format: str
+    verdict: str
+    needs: list[str] = field(default_factory=list)
+    globals: list[GlobalReport] = field(default_factory=list)
+    bytes: int = 0
+
+
+@dataclass(frozen=True)
+class CheckpointReport:
+    path: str
+    kind: str
+    step: int | None
+    tensors: int
+    parameters: int
+    bytes: int
+    description: str
+    files: list[str]
+
+
+@dataclass(frozen=True)
+class ScanReport:
+    schema_version: int
+    torch: str
+    torch_source: str
+    checkpoints: list[CheckpointReport]
+    files: list[FileReport]
+    findings: list[Finding]
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity is Severity.ERROR]

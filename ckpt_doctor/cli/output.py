@@ -1,0 +1,110 @@
+"""Printing results, findings and progress. Every line passes `printable`, so text from a file stays text."""
+
+import dataclasses
+import json
+import os
+import re
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from ckpt_doctor.core.findings import Finding, Severity
+from ckpt_doctor.core.parallel import Progress
+from ckpt_doctor.core.text import printable
+
+WANTS_JSON = "ckpt_doctor.wants_json"
+COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.NOTE: "cyan"}
+_COMMAND_IN_HELP = re.compile(r": (?=ckpt-doctor |git lfs |pip install )")
+
+
+def width() -> int:
+    return min(shutil.get_terminal_size((80, 24)).columns, 120) if sys.stdout.isatty() else 80
+
+
+def styled(text: str, **style: Any) -> str:
+    """Escaped, then coloured. click drops the colour in a pipe."""
+    return click.style(printable(text), **style) if style and not os.environ.get("NO_COLOR") else printable(text)
+
+
+def say(text: str = "", *, err: bool = False, **style: Any) -> None:
+    """One line, never wrapped: use it for paths and commands."""
+    click.echo(styled(text, **style), err=err)
+
+
+def wrapped(text: str, indent: str = "", hanging: str | None = None) -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        width(),
+        initial_indent=indent,
+        subsequent_indent=indent if hanging is None else hanging,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def paragraph(text: str, indent: str = "", *, hanging: str | None = None, err: bool = False, **style: Any) -> None:
+    for line in wrapped(text, indent, hanging):
+        say(line, err=err, **style)
+
+
+def split_help(help: str) -> tuple[str, str]:
+    """The words of a help text, and the command that it ends in, if any."""
+    words, *cure = _COMMAND_IN_HELP.split(help, maxsplit=1)
+    return words, "".join(cure)
+
+
+def print_headline(finding: Finding, text: str, *, err: bool = False) -> None:
+    label = f"{finding.severity}[{finding.code}]"
+    first, *rest = wrapped(f"{label}: {text}", hanging="  ")
+    click.echo(styled(label, fg=COLOURS[finding.severity], bold=True) + first[len(label) :], err=err)
+    for line in rest:
+        say(line, err=err)
+
+
+def print_finding(finding: Finding, *, err: bool = False) -> None:
+    print_headline(finding, finding.message, err=err)
+    say(f"  in {finding.path}", err=err)
+    words, cure = split_help(finding.help)
+    paragraph(f"help: {words}{':' if cure else ''}", "  ", hanging="    ", err=err)
+    if cure:
+        say(f"    {cure}", err=err, bold=True)
+
+
+def print_json(result: Any) -> None:
+    """Dataclasses become objects of their fields, and paths strings."""
+
+    def plain(value: Any) -> Any:
+        if dataclasses.is_dataclass(value):
+            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return os.fspath(value)
+
+    click.echo(json.dumps(result, default=plain, indent=2, allow_nan=False))
+
+
+def fail(ctx: click.Context, finding: Finding) -> None:
+    print_finding(finding, err=True)
+    if ctx.meta.get(WANTS_JSON):
+        print_json({"schema_version": 1, "findings": [finding]})
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator[Progress | None]:
+    """Bytes, speed and time left on stderr, if that is a terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
+    console = Console(stderr=True)
+    with progress.Progress(
+        description, *columns, progress.TimeRemainingColumn(), console=console, transient=True
+    ) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

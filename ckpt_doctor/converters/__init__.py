@@ -1,0 +1,1 @@
+"""Select, plan, stream and commit."""
