@@ -1,0 +1,33 @@
+"""Tokens and passwords that were saved along with the arguments."""
+
+import re
+from collections.abc import Iterator
+
+from ckpt_doctor.core.findings import Finding, warning
+from ckpt_doctor.core.text import command, listed
+from ckpt_doctor.core.values import walk
+from ckpt_doctor.loaders.file import File
+
+_HUB_TOKEN = re.compile(r"\b(?:hf_|api_org_)[A-Za-z0-9]{30,}")
+_SECRET_NAME = re.compile(r"(?:\A|[._-])(?:token|api_?key|secret|secret_key|access_key|password)\Z", re.IGNORECASE)
+_VOCABULARY = re.compile(r"(?:pad|[be]o[a-z]|unk|sep|cls|mask|stop|start|end|image|video|audio|placeholder)_token\Z")
+_SHORTEST = 8
+
+
+def is_secret(name: object, value: object) -> bool:
+    """Whether a field holds a credential. `name` may be a dotted path."""
+    if not isinstance(value, str) or not value:
+        return False
+    if _HUB_TOKEN.search(value):
+        return True
+    # Brackets mark a tokenizer's special token, or a secret that is already masked.
+    if not isinstance(name, str) or value[0] in "<[" or not _SECRET_NAME.search(name) or _VOCABULARY.search(name):
+        return False
+    return len(value) >= _SHORTEST or name.endswith(("hub_token", "password"))
+
+
+def check_secrets(file: File) -> Iterator[Finding]:
+    fields = [path for path, value in walk(file.root) if isinstance(value, str) and is_secret(path, value)]
+    if fields:
+        help = f"revoke it if the file was ever shared; to remove it from the file: {command('repair', file.path)}"
+        yield warning("secret", file.path, f"a token or password is stored in clear, at {listed(fields)}", help)

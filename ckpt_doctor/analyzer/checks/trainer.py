@@ -1,0 +1,113 @@
+"""What would make a resume from one of Trainer's folders fail, or go wrong silently."""
+
+from collections.abc import Iterator
+
+from ckpt_doctor.core.findings import Finding, error, warning
+from ckpt_doctor.core.folders import Folder
+from ckpt_doctor.core.text import command
+from ckpt_doctor.core.values import walk
+from ckpt_doctor.loaders.formats import Files
+from ckpt_doctor.loaders.names import TRAINER_STATE
+from ckpt_doctor.loaders.trainer_folder import (
+    CHECKPOINT_FOLDER,
+    INCOMPLETE_MARK,
+    SCHEDULER,
+    TrainerFolder,
+    still_leads_to,
+)
+
+
+def trainer_step(folder: Folder) -> int | None:
+    return TrainerFolder(folder, Files()).step
+
+
+def check_trainer_folder(folder: Folder, files: Files) -> Iterator[Finding]:
+    trainer = TrainerFolder(folder, files)
+    yield from _check_finished(folder)
+    if trainer.is_checkpoint:
+        yield from _check_state_is_there(trainer)
+        yield from _check_optimizer_is_there(trainer)
+        yield from check_resume_fields(trainer)
+        yield from _check_best_checkpoint(trainer)
+
+
+def _check_finished(folder: Folder) -> Iterator[Finding]:
+    help = f"if no save is running, see whether it can be completed: {command('repair', folder.path)}"
+    if (match := CHECKPOINT_FOLDER.fullmatch(folder.name)) and match["tmp"]:
+        message = f"the save stopped before {folder.name} got its real name, so Trainer will not resume from it"
+        yield warning("unfinished-save", folder.path, message, help)
+    if INCOMPLETE_MARK in folder.files:
+        yield warning("unfinished-save", folder.join(INCOMPLETE_MARK), "a just-in-time save did not end", help)
+
+
+def _check_state_is_there(trainer: TrainerFolder) -> Iterator[Finding]:
+    folder = trainer.folder
+    if TRAINER_STATE in folder.files:
+        return
+    message = (
+        f"{TRAINER_STATE} is missing, so Trainer cannot resume. It is written last: the save was killed,"
+        ' or raised "Object of type Tensor is not JSON serializable"'
+    )
+    help = f"rebuild it, with --log FILE if you kept the console output: {command('repair', folder.path)}"
+    # Without an optimizer, it may as well be a copy of the weights alone.
+    report = error if trainer.has_optimizer else warning
+    yield report("bad-trainer-state", folder.join(TRAINER_STATE), message, help)
+
+
+def missing_for_resume(trainer: TrainerFolder) -> list[str]:
+    """The optimizer's and the scheduler's files that Trainer would look for in vain."""
+    deepspeed = trainer.args.get("deepspeed") or trainer.args.get("deepspeed_plugin")
+    missing = [] if trainer.has_optimizer else ["the global_step folder" if deepspeed else "optimizer.pt"]
+    if SCHEDULER not in trainer.folder.files and not _deepspeed_keeps_scheduler(trainer):
+        missing.append(SCHEDULER)
+    return missing
+
+
+def _deepspeed_keeps_scheduler(trainer: TrainerFolder) -> bool:
+    if not trainer.args:
+        return bool(trainer.tags)
+    configs = [trainer.args.get(name) for name in ("deepspeed", "deepspeed_plugin", "hf_deepspeed_config")]
+    return any(path.endswith(".scheduler") for path, _ in walk(configs))
+
+
+def _check_optimizer_is_there(trainer: TrainerFolder) -> Iterator[Finding]:
+    if trainer.args.get("save_only_model") is True or not (missing := missing_for_resume(trainer)):
+        return
+    fails = trainer.tags or trainer.args.get("deepspeed")
+    outcome = (
+        "a resume fails" if fails else "a resume silently resets both the optimizer and the learning rate schedule"
+    )
+    message = f"{' and '.join(missing)} {'are' if missing[1:] else 'is'} missing: {outcome}"
+    help = "the weights are not affected; to train on, copy what is missing here or find a whole checkpoint"
+    run = trainer.folder.parent or trainer.folder
+    yield warning("missing-resume-state", trainer.folder.path, message, f"{help}: {command('latest', run.path)}")
+
+
+def check_resume_fields(trainer: TrainerFolder) -> Iterator[Finding]:
+    """Fields that a state may lack only if its release does."""
+    state, version = trainer.text.fields, trainer.version or (0, 0)
+    if not trainer.text.is_whole or not trainer.has_optimizer:
+        return
+    path = trainer.folder.join(TRAINER_STATE)
+    help = f"fill it in: {command('repair', trainer.folder.path)}"
+    callbacks = state.get("stateful_callbacks")
+    if version >= (4, 40) and state.get("train_batch_size") is None:
+        yield error("bad-trainer-state", path, "it has no train_batch_size: a resume raises TypeError", help)
+    if version >= (4, 45) and not (isinstance(callbacks, dict) and "TrainerControl" in callbacks):
+        message = "stateful_callbacks has no TrainerControl: a resumed run raises KeyError at its next save"
+        yield error("bad-trainer-state", path, message, help)
+
+
+def _check_best_checkpoint(trainer: TrainerFolder) -> Iterator[Finding]:
+    recorded = trainer.text.fields.get("best_model_checkpoint")
+    if not isinstance(recorded, str) or not trainer.has_optimizer:
+        return
+    best = trainer.best_folder(recorded)
+    if "://" in trainer.folder.path or still_leads_to(recorded, best.path if best else None):
+        return
+    message = (
+        f"best_model_checkpoint is {recorded[:300]}, which {f'now lies at {best.path}' if best else 'is gone'}:"
+        " a resumed run may delete the best checkpoint, or fail as it ends"
+    )
+    help = f"before resuming, {'repoint' if best else 'clear'} it: {command('repair', trainer.folder.path)}"
+    yield warning("moved-best-checkpoint", trainer.folder.join(TRAINER_STATE), message, help)

@@ -1,0 +1,70 @@
+"""Trainer's state and arguments as strict JSON."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from ckpt_doctor.converters.outputs import SmallFile
+from ckpt_doctor.converters.sanitizer import sanitized
+from ckpt_doctor.core.findings import CheckpointError, Finding, refusal
+from ckpt_doctor.core.folders import Folder
+from ckpt_doctor.core.values import Instance
+from ckpt_doctor.loaders.file import File
+from ckpt_doctor.loaders.formats import Files
+from ckpt_doctor.loaders.names import TRAINER_STATE, TRAINING_ARGS
+from ckpt_doctor.loaders.trainer_fields import FIELDS, is_number, wrong_fields
+from ckpt_doctor.loaders.trainer_state import load_trainer_state
+
+
+def trainer_files(home: Folder, files: Files) -> tuple[list[SmallFile], list[Finding]]:
+    """Those of the two that can be had, and why the others cannot."""
+    written, findings = [], []
+    wanted = ((TRAINER_STATE, load_trainer_state, TRAINER_STATE), (TRAINING_ARGS, files.load, "training_args.json"))
+    for name, load, output in wanted:
+        if name in home.files:
+            try:
+                written.append(sanitized_file(load(home.files[name]), output))
+            except CheckpointError as failure:
+                findings.append(replace(failure.finding, message=f"{failure.finding.message}; {output} is left out"))
+    return written, findings
+
+
+def sanitized_file(file: File, name: str) -> SmallFile:
+    """Raises `CheckpointError` if part of the file is lost."""
+    root = file.root
+    if root is None and file.errors:
+        raise CheckpointError(file.errors[0])
+    content = sanitized(root.fields if isinstance(root, Instance) and root.fields else root, file.path)
+    if file.format != "trainer-state":
+        return json_file(name, content, file.path)
+    content = with_plain_numbers(content)
+    if "total_flos" in content and content["total_flos"] is None:
+        content["total_flos"] = 0  # Null would crash a resume.
+    if file.errors and (wrong_fields(content) or "global_step" not in content):
+        raise CheckpointError(file.errors[0])
+    return json_file(name, content, file.path)
+
+
+def with_plain_numbers(state: dict[str, Any]) -> dict[str, Any]:
+    """Fields that spell their number another way, as `2.0`, `"2"` or `[2]`, get the number itself."""
+    return state | {name: number for name in wrong_fields(state) if (number := _number(name, state[name])) is not None}
+
+
+def _number(name: str, value: Any) -> Any:
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    try:
+        number = float(value) if isinstance(value, str) else value
+    except ValueError:
+        return None
+    if isinstance(number, float) and number.is_integer():
+        number = int(number)
+    return number if is_number(number) and abs(number) < float("inf") and FIELDS[name].kind.accepts(number) else None
+
+
+def json_file(name: str, content: Any, path: str) -> SmallFile:
+    """Laid out as Trainer does it."""
+    try:
+        return SmallFile(name, f"{json.dumps(content, indent=2, sort_keys=True, allow_nan=False)}\n".encode())
+    except RecursionError:
+        raise refusal("over-limit", path, "values are nested too deeply for JSON", "keep the file as it is") from None

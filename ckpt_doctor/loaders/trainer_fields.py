@@ -1,0 +1,74 @@
+"""The fields of `trainer_state.json`: which release has which, and what Trainer needs each to hold."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Version = tuple[int, int]
+TOKENS = "num_input_tokens_seen"
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def is_number(value: Any) -> bool:
+    return type(value) is float or (type(value) is int and abs(value) < 2**1000)
+
+
+class Kind(NamedTuple):
+    words: str
+    accepts: Callable[[Any], bool]
+
+
+def _optional(kind: Kind) -> Kind:
+    return Kind(f"{kind.words} or null", lambda value: value is None or kind.accepts(value))
+
+
+_ANY = Kind("anything", lambda _: True)
+_COUNT = Kind("a whole number", _is_count)
+_NUMBER = Kind("a number", is_number)
+_HISTORY = Kind("a list of objects", lambda value: isinstance(value, list) and all(type(e) is dict for e in value))
+
+
+class Field(NamedTuple):
+    default: Any
+    kind: Kind = _ANY
+    since: Version = (0, 0)
+
+
+FIELDS = {
+    "best_global_step": Field(None, _optional(_COUNT), (4, 50)),
+    "best_metric": Field(None, _optional(_NUMBER)),
+    "best_model_checkpoint": Field(None, _optional(Kind("a path", lambda value: isinstance(value, str)))),
+    "epoch": Field(None, _optional(_NUMBER)),
+    "eval_steps": Field(500, _optional(_NUMBER), (4, 33)),
+    "global_step": Field(0, _COUNT),
+    "is_hyper_param_search": Field(False),
+    "is_local_process_zero": Field(True),
+    "is_world_process_zero": Field(True),
+    "log_history": Field([], _optional(_HISTORY)),
+    "logging_steps": Field(500, _optional(_NUMBER), (4, 33)),
+    "max_steps": Field(0),
+    TOKENS: Field(0, _COUNT, (4, 36)),
+    "num_train_epochs": Field(0),
+    "save_steps": Field(500, _optional(_NUMBER), (4, 33)),
+    "stateful_callbacks": Field({}, _optional(Kind("an object", lambda value: isinstance(value, dict))), (4, 41)),
+    "total_flos": Field(0, _NUMBER),
+    "train_batch_size": Field(None, _optional(_COUNT), (4, 36)),
+    "trial_name": Field(None),
+    "trial_params": Field(None),
+}
+SUBCLASS_FIELDS = frozenset({"episode"})
+"""Added by TRL's own TrainerState."""
+
+
+def fields_in(version: Version) -> list[str]:
+    return [name for name, field in FIELDS.items() if field.since <= version]
+
+
+def unknown_fields(state: dict[str, Any]) -> list[str]:
+    return [name for name in state if name not in FIELDS and name not in SUBCLASS_FIELDS]
+
+
+def wrong_fields(state: dict[str, Any]) -> list[str]:
+    return [name for name, value in state.items() if name in FIELDS and not FIELDS[name].kind.accepts(value)]
