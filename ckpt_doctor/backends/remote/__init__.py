@@ -1,0 +1,27 @@
+"""Checkpoints at a URL: on the Hugging Face Hub, on a web server, or wherever fsspec reaches."""
+
+from importlib.util import find_spec
+
+from ckpt_doctor.backends.remote.errors import translating, without_secrets
+from ckpt_doctor.core.findings import misuse, refusal
+from ckpt_doctor.core.folders import Folder
+from ckpt_doctor.core.sources import Source
+from ckpt_doctor.core.text import listed
+
+
+def locate_remote(url: str) -> tuple[Folder | None, Source | None]:
+    """A folder and None, or a file and the folder that it lies in. A web server has no folders."""
+    path, scheme = without_secrets(url), url.partition(":")[0].lower()
+    if scheme in ("file", "local"):
+        # As a URL it would slip past the check that an input is never the output.
+        raise misuse(path, "a local file needs no URL", f"leave out {scheme}://")
+    if absent := [package for package in ("fsspec", "huggingface_hub", "requests") if not find_spec(package)]:
+        message = f"reading from a URL needs packages that are not installed: {listed(absent)}"
+        help = "install the remote extra, from ckpt-doctor's source folder: pip install '.[remote]'"
+        raise refusal("missing-package", path, message, help)
+    from ckpt_doctor.backends.remote import hub, stores, web
+
+    with translating(path):
+        if address := hub.parse_address(url):
+            return hub.locate(address)
+        return (None, web.locate(url)) if scheme in ("http", "https") else stores.locate(url)

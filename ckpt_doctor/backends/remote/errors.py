@@ -1,0 +1,67 @@
+"""What went wrong with a request, in words that hold no credential."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.client import responses
+
+from ckpt_doctor.core.findings import CheckpointError, refusal
+
+# A user name alone is a token on the web, but a container or a revision elsewhere.
+_LOGIN = re.compile(r"(?:(?<=http://)|(?<=https://))[^/\s]*@|(?<=://)[^/\s]*:[^/\s]*@", re.IGNORECASE)
+_AGAIN = "check the address and the connection, then run the command again"
+
+
+def without_secrets(url: str) -> str:
+    """A query may be a signature, so a digest stands for it, which still tells two URLs apart."""
+    address, _, query = _LOGIN.sub("", url).partition("?")
+    digest = hashlib.sha256(query.encode(errors="replace")).hexdigest()[:6]
+    return f"{address}?redacted-{digest}" if query else address
+
+
+def status_failure(path: str, status: int) -> CheckpointError:
+    answer = f"the server answered {status} {responses.get(status, '')}".rstrip()
+    on_hub = path.startswith("hf://")
+    if status in (401, 403) and on_hub:
+        help = "check the name, ask for access on the model's page, and set HF_TOKEN or run `hf auth login`"
+        return refusal("access-denied", path, f"{answer}: the repository is private, gated or does not exist", help)
+    if status in (401, 403):
+        help = "give a login in the URL or in ~/.netrc; if the URL is signed, it may have expired"
+        return refusal("access-denied", path, answer, help)
+    if status in (404, 410):
+        help = "check the repository, the revision and the path" if on_hub else "check the URL"
+        return refusal("missing-file", path, answer, help)
+    return refusal("network-error", path, answer, _AGAIN)
+
+
+def _failure(path: str, failure: BaseException) -> CheckpointError:
+    if isinstance(status := getattr(getattr(failure, "response", None), "status_code", None), int):
+        return status_failure(path, status)
+    if isinstance(failure, FileNotFoundError):
+        return refusal("missing-file", path, "no such file or folder", "check the URL")
+    if isinstance(failure, ImportError):
+        help = "install it where ckpt-doctor is installed: s3fs for s3://, gcsfs for gs://, adlfs for az://"
+        return refusal("missing-package", path, f"fsspec lacks a package: {_words(failure)}", help)
+    if isinstance(failure, PermissionError) or "Credentials" in type(failure).__name__:
+        help = "set up credentials as for the store's own tools; for a public S3 bucket, set FSSPEC_S3_ANON=true"
+        return refusal("access-denied", path, f"access was refused: {_words(failure)}", help)
+    while cause := failure.__cause__ or (None if failure.__suppress_context__ else failure.__context__):
+        failure = cause  # The innermost says it best: "Connection refused".
+    return refusal("network-error", path, f"the request failed: {_words(failure)}", _AGAIN)
+
+
+def _words(failure: BaseException) -> str:
+    """Libraries quote URLs and headers in their messages."""
+    text = re.sub(r"\?\S+|Bearer \S+", "", _LOGIN.sub("", str(failure)))
+    return text.partition("\n")[0][:300] or type(failure).__name__
+
+
+@contextmanager
+def translating(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as failure:  # Each of fsspec's many clients has exceptions of its own.
+        raise _failure(path, failure) from None  # The cause may spell out a signed URL.
