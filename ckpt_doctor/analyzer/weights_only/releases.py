@@ -35,6 +35,7 @@ class Release:
     sets_slots: bool = False
     sets_items_of_anything: bool = True
     appends_to_list_subclasses: bool = False
+    goes_by_safetensors_suffix: bool = False
     validates_sparse_indices: bool = False
 
     @property
@@ -107,7 +108,7 @@ _CHANGES: dict[tuple[int, int], dict[str, Any]] = {
     (2, 10): {"registered": {"torch.distributed._mesh_layout._MeshLayout"}, "sets_items_of_anything": False},
     (2, 11): {},
     (2, 12): {},
-    (2, 13): {"registered": {"torch.distributed._mesh_layout._FlatLayout"}},
+    (2, 13): {"registered": {"torch.distributed._mesh_layout._FlatLayout"}, "goes_by_safetensors_suffix": True},
     (2, 14): {
         "defaults": {"torch.bcomplex32"},
         "registered": _FAILURES,
