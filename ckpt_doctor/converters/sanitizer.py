@@ -40,7 +40,7 @@ class _Sanitizer:
         return result
 
     def _plain(self, value: Value) -> Descent[Any]:
-        value = self._numbers(value) if isinstance(value, (Tensor, Array)) else _simplified(value)
+        value = self._numbers(value) if isinstance(value, (Tensor, Array)) else simplified(value)
         if self._strict and isinstance(value, str):
             value = unwrapped(value)
         if isinstance(value, dict):
@@ -62,7 +62,7 @@ class _Sanitizer:
     def _object(self, items: Iterable[tuple[Value, Value]]) -> Descent[dict[str, Any]]:
         result: dict[str, Any] = {}
         for key, value in items:
-            name = key if type(key) is str else key_text(_simplified(self._opened(key)))
+            name = key if type(key) is str else key_text(simplified(self._opened(key)))
             self._allowance.spend(1 + len(name) // 100)
             plain = yield from self._member(name, value)
             if name == TOKENS and isinstance(plain, list) and all(map(is_number, plain)):
@@ -98,10 +98,10 @@ class _Sanitizer:
         tensor = value.as_tensor(self._path) if isinstance(value, Array) else value
         if tensor is None or not tensor.dtype.has_numbers or len(tensor.shape) > 32:
             return {_CLASS: type(value).__name__, "shape": list(value.shape)}
-        return _simplified(np.asarray(read_array(tensor)).tolist())
+        return simplified(np.asarray(read_array(tensor)).tolist())
 
 
-def _simplified(value: Value) -> Value:
+def simplified(value: Value) -> Value:
     """A dict, a sequence or a scalar, whose members may still be anything."""
     match enum_value(value):
         case Instance("torch.device", [str(kind), int(index)]):

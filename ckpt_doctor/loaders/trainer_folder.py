@@ -54,8 +54,8 @@ def checkpoints_in(run: Folder) -> list[Folder]:
 class TrainerFolder:
     """Reads each file when first asked. A file that is damaged counts as absent: its loader reports it."""
 
-    def __init__(self, folder: Folder, files: Files) -> None:
-        self.folder, self.files = folder, files
+    def __init__(self, folder: Folder, files: Files, state_name: str = names.TRAINER_STATE) -> None:
+        self.folder, self.files, self.state_name = folder, files, state_name
 
     @property
     def is_trainers(self) -> bool:
@@ -79,7 +79,7 @@ class TrainerFolder:
     @cached_property
     def text(self) -> StateText:
         with suppress(CheckpointError):
-            if source := self.folder.files.get(names.TRAINER_STATE):
+            if source := self.folder.files.get(self.state_name):
                 return read_state_text(source)
         return StateText()
 
@@ -109,14 +109,14 @@ class TrainerFolder:
         step = self.text.fields.get("global_step")
         return step if FIELDS["global_step"].kind.accepts(step) else named_step(self.folder.name)
 
-    def best_folder(self, recorded: str) -> Folder | None:
+    def best_folder(self, recorded: str, step: int | None) -> Folder | None:
         """Where the checkpoint that `best_model_checkpoint` names lies now."""
         name = _parts(recorded)[-1:]
         for folder in (self.folder, self.folder.parent):
             with suppress(CheckpointError):
                 if name and folder and name[0] in folder.folders:
                     return folder.folders[name[0]]
-        return self.folder if name and self.step is not None and named_step(name[0]) == self.step else None
+        return self.folder if name and step is not None and named_step(name[0]) == step else None
 
 
 def _parts(recorded: str) -> tuple[str, ...]:

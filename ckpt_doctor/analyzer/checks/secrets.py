@@ -8,7 +8,7 @@ from ckpt_doctor.core.text import command, listed
 from ckpt_doctor.core.values import walk
 from ckpt_doctor.loaders.file import File
 
-_HUB_TOKEN = re.compile(r"\b(?:hf_|api_org_)[A-Za-z0-9]{30,}")
+_SECRET_TEXT = re.compile(r"\b(?:hf_|api_org_)[A-Za-z0-9]{30,}|--hub[_-]token[= ]\w|://[^\s/:@]{1,200}:[^\s/@]{1,500}@")
 _SECRET_NAME = re.compile(r"(?:\A|[._-])(?:token|api_?key|secret|secret_key|access_key|password)\Z", re.IGNORECASE)
 _VOCABULARY = re.compile(r"(?:pad|[be]o[a-z]|unk|sep|cls|mask|stop|start|end|image|video|audio|placeholder)_token\Z")
 _SHORTEST = 8
@@ -18,7 +18,7 @@ def is_secret(name: object, value: object) -> bool:
     """Whether a field holds a credential. `name` may be a dotted path."""
     if not isinstance(value, str) or not value:
         return False
-    if _HUB_TOKEN.search(value):
+    if _SECRET_TEXT.search(value):
         return True
     # Brackets mark a tokenizer's special token, or a secret that is already masked.
     if not isinstance(name, str) or value[0] in "<[" or not _SECRET_NAME.search(name) or _VOCABULARY.search(name):

@@ -102,7 +102,7 @@ def _check_best_checkpoint(trainer: TrainerFolder) -> Iterator[Finding]:
     recorded = trainer.text.fields.get("best_model_checkpoint")
     if not isinstance(recorded, str) or not trainer.has_optimizer:
         return
-    best = trainer.best_folder(recorded)
+    best = trainer.best_folder(recorded, trainer.step)
     if "://" in trainer.folder.path or still_leads_to(recorded, best.path if best else None):
         return
     message = (
