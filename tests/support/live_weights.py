@@ -20,6 +20,8 @@ def whole(tensor):
 def _whole_parameter(parameter):
     import deepspeed
 
+    if getattr(parameter, "ds_numel", None) == 0:  # ZeRO-3 cannot gather these.
+        return torch.zeros(parameter.ds_shape, dtype=parameter.dtype)
     with deepspeed.zero.GatheredParameters([parameter]):
         value = whole(parameter).detach().clone()
     if not value.numel() or not (hasattr(parameter, "_z3_optimizer") or hasattr(parameter, "_hp_mapping")):

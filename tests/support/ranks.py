@@ -17,7 +17,15 @@ from pathlib import Path
 import torch
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "deepspeed", "transformers.trainer", "peft", "pytest"])
+_CONTEXT.set_forkserver_preload(
+    [
+        "deepspeed.runtime.zero.muon.muon_optimizer",  # Every ZeRO engine imports it, and with it torch's compiler.
+        "peft",
+        "pytest",
+        "transformers.models.llama.modeling_llama",
+        "transformers.trainer",
+    ]
+)
 
 
 class RankFailed(Exception):

@@ -1,0 +1,1 @@
+"""For use inside a training script. torch is imported only when it is needed."""

@@ -1,0 +1,87 @@
+"""A Trainer callback that keeps the state writable and examines each checkpoint."""
+
+import json
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ckpt_doctor.api.sanitize import sanitize
+from ckpt_doctor.api.scan import scan
+from ckpt_doctor.core.findings import CheckpointError, Finding, Severity
+from ckpt_doctor.core.staging import staged
+from ckpt_doctor.core.text import printable
+
+logger = logging.getLogger("ckpt_doctor")
+
+
+class DoctorCallback:
+    """Give it to the Trainer of every rank: `Trainer(..., callbacks=[DoctorCallback()])`.
+
+    What a scan of each new checkpoint finds goes to the `ckpt_doctor` logger and to `findings`, on the process that
+    saves; training goes on. With `deep`, the scan also reads every byte, for CRCs, NaN and infinity.
+    """
+
+    def __init__(self, *, deep: bool = False) -> None:
+        self.deep = deep
+        self.findings: list[Finding] = []
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        # Stands in for the base class TrainerCallback, whose import takes seconds, with the events of any release.
+        if name.startswith("on_"):
+            return lambda *args, **kwargs: None
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        _guard(state)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        _guard(state)  # Each call of train() makes or loads a new state.
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        _guard(state)
+        # Not left for the save: a tensor may change in place, and keeps its autograd graph alive meanwhile.
+        for entry in state.log_history[-1:]:
+            sanitize(entry, in_place=True)
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        import torch.distributed as distributed
+
+        if distributed.is_available() and distributed.is_initialized():
+            distributed.barrier()  # Other ranks may still be writing their files.
+        # A hyperparameter search saves under a folder that callbacks are not told.
+        if not args.should_save or state.is_hyper_param_search:
+            return
+        for finding in self._examine(Path(args.output_dir, f"checkpoint-{state.global_step}")):
+            if not (args.save_on_each_node and finding.code == "missing-file"):  # The rest is on other nodes.
+                self._record(finding)
+
+    def _examine(self, checkpoint: Path) -> list[Finding]:
+        try:
+            # This very process wrote the pickles, so the classes that they name are the user's own.
+            return scan(checkpoint, deep=self.deep, trust=["*"]).findings
+        except CheckpointError as failure:
+            return [failure.finding]
+
+    def _record(self, finding: Finding) -> None:
+        is_new = all(finding.code != earlier.code for earlier in self.findings)
+        self.findings.append(finding)
+        line = printable(f"{finding.severity}[{finding.code}]: {finding.path}: {finding.message}; {finding.help}")
+        if finding.severity is Severity.ERROR:
+            logger.error("%s", line)
+        elif finding.severity is Severity.WARNING and is_new and finding.code != "needs-allowlist":
+            logger.warning("%s", line)  # Once, as most hold for a whole run. Every training_args.bin needs a list.
+
+
+def _guard(state: Any) -> None:
+    # No event comes just before a save, and none at all before Trainer.save_state().
+    state.save_to_json = partial(_save_state, state)
+
+
+def _save_state(state: Any, json_path: str) -> None:
+    text = json.dumps(sanitize(state), indent=2, sort_keys=True)
+    path = Path(json_path)
+    with staged(path) as stage:
+        (stage.folder / path.name).write_text(f"{text}\n", encoding="utf-8")
+        stage.commit_file()
