@@ -37,6 +37,7 @@ class _Writer:
         self._path = path
         # Each node is kept with its index, or the id of a short-lived one would be used again.
         self._memo: dict[Hashable, tuple[int, Node]] = {}
+        self._begun: set[int] = set()
 
     def each(self, nodes: Iterable[Node]) -> Descent[None]:
         for node in nodes:
@@ -107,7 +108,12 @@ class _Writer:
     def _call(self, node: Node, call: Call) -> Descent[None]:
         if call.kwargs is not None:
             raise self._unwritable("an object made with keyword arguments")
-        yield from self.each((call.callee, call.args))
+        args = call.args
+        if id(node) in self._begun and type(args) is tuple:
+            # Reached from its own arguments, as a set is from a member: the list of members is still unfilled.
+            args = tuple(list(arg) if type(arg) is list else arg for arg in args)
+        self._begun.add(id(node))
+        yield from self.each((call.callee, args))
         opcode = op.NEWOBJ if call.opcode == "NEWOBJ" else op.REDUCE
         if _key(node) in self._memo:
             self.data += opcode + op.POP
