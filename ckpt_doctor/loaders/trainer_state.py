@@ -26,12 +26,13 @@ class StateText:
     fault: str = ""
     """Why Trainer cannot read the text."""
     non_finite: int = 0
+    quoted_tensors: int = 0
 
 
 def read_state_text(source: Source) -> StateText:
     data = read_small(source)
     encoding = json.detect_encoding(data)
-    found = StateText()
+    found = StateText(quoted_tensors=data.count(b': "tensor('))
 
     def count(word: str) -> float:
         found.non_finite += 1
@@ -85,6 +86,9 @@ def state_findings(text: StateText, path: str) -> Iterator[Finding]:
         message = f"it has {counted(text.non_finite, 'bare NaN or Infinity', 'bare NaN or Infinity values')}"
         help = f"Trainer reads them, strict JSON parsers do not; to write null in their place: {repair}"
         yield warning("non-standard-json", path, message, help)
+    if text.quoted_tensors:
+        message = f'it has {counted(text.quoted_tensors, "string")} such as "tensor(0.99)" where numbers belong'
+        yield warning("non-standard-json", path, message, f"to write the numbers: {repair}")
     if text.fields.get(TOKENS) == 0 and text.fields["global_step"]:
         help = "to count them from now on, set include_num_input_tokens_seen in TrainingArguments"
         yield note("tokens-not-counted", path, f"{TOKENS} is 0: Trainer counts tokens only when asked to", help)

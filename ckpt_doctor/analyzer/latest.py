@@ -1,0 +1,111 @@
+"""The newest checkpoint of a run that training can go on from."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ckpt_doctor.analyzer.checks.trainer import missing_for_resume
+from ckpt_doctor.analyzer.examination import Examination, examine
+from ckpt_doctor.core.findings import CheckpointError, Severity
+from ckpt_doctor.core.folders import Folder
+from ckpt_doctor.core.values import key_text
+from ckpt_doctor.loaders import names
+from ckpt_doctor.loaders.formats import Files
+from ckpt_doctor.loaders.trainer_folder import TrainerFolder, checkpoints_in
+from ckpt_doctor.loaders.weights import is_training_state
+
+_NO_OPTIMIZER = "it holds no optimizer state"
+
+
+@dataclass(frozen=True)
+class Skipped:
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class _Judged:
+    path: str
+    step: int | None
+    obstacle: str
+
+
+def newest_resumable(run: Folder, files: Files) -> tuple[str | None, int | None, list[Skipped]]:
+    """Its path and step, and the newer checkpoints that were passed over."""
+    skipped: list[Skipped] = []
+    for judged in _newest_first(run, files):
+        if not judged.obstacle:
+            return judged.path, judged.step, skipped
+        skipped.append(Skipped(judged.path, judged.obstacle))
+    return None, None, skipped
+
+
+def _newest_first(run: Folder, files: Files) -> Iterator[_Judged]:
+    """Trainer's are examined only until one is whole. Others have to be opened to tell their order."""
+    folders = checkpoints_in(run) or ([run] if TrainerFolder(run, files).is_checkpoint else [])
+    if folders:
+        return (_judge_trainers(TrainerFolder(folder, files)) for folder in reversed(folders))
+    paths = [folder.path for name, folder in run.folders.items() if not names.is_ignored_folder(name)]
+    paths += [
+        file.path
+        for name, file in run.files.items()
+        if names.CHECKPOINT_FILE.fullmatch(name) and not (names.is_ignored_file(name) or names.group_of(name))
+    ]
+    judged = [each for path in paths if (each := _judge_other(path, files))]
+    return iter(sorted(judged, key=lambda each: (each.step or 0, each.path), reverse=True))
+
+
+def _damage(examination: Examination) -> str:
+    for finding in examination.findings:
+        if finding.severity is Severity.ERROR or finding.code == "unfinished-save":
+            return f"{finding.path.rpartition('/')[2]}: {finding.message}"
+    return ""
+
+
+def _judge_trainers(trainer: TrainerFolder) -> _Judged:
+    try:
+        obstacle = _trainers_obstacle(trainer)
+    except CheckpointError as failure:  # It may have been rotated away since the run was listed.
+        return _Judged(trainer.folder.path, None, failure.finding.message)
+    return _Judged(trainer.folder.path, trainer.step, obstacle)
+
+
+def _trainers_obstacle(trainer: TrainerFolder) -> str:
+    examination = examine([trainer.folder.path], trainer.files)
+    if damage := _damage(examination):
+        return damage
+    if trainer.args.get("save_only_model") is True:
+        return f"{_NO_OPTIMIZER}: it was saved with save_only_model"
+    present = trainer.folder.files
+    missing = missing_for_resume(trainer) + [name for name in [names.TRAINER_STATE] if name not in present]
+    if trainer.tags and "latest" not in present:
+        missing.append("latest")
+    if all(
+        file.format == "trainer-state" or names.STATE_FILE.fullmatch(file.source.name) for file in examination.files
+    ):
+        missing.append("its weights")
+    return f"it lacks {', '.join(missing)}" if missing else ""
+
+
+def _judge_other(path: str, files: Files) -> _Judged | None:
+    """None for what is no checkpoint, or tells no step."""
+    try:
+        examination = examine([path], files)
+    except CheckpointError:
+        return None
+    steps = [checkpoint.step for checkpoint in examination.checkpoints if checkpoint.step is not None]
+    steps = steps or [int(number) for number in re.findall("[0-9]{1,18}", path.rpartition("/")[2])[-1:]]
+    if not examination.files or not steps or names.STATE_FILE.fullmatch(path.rpartition("/")[2]):
+        return None
+    return _Judged(path, max(steps), _damage(examination) or ("" if _has_optimizer(examination) else _NO_OPTIMIZER))
+
+
+def _has_optimizer(examination: Examination) -> bool:
+    if any("optim" in file.source.name for file in examination.files):
+        return True
+    left_out = (name for checkpoint in examination.checkpoints for name in checkpoint.left_out)
+    trees = (checkpoint.state for checkpoint in examination.checkpoints if isinstance(checkpoint.state, dict))
+    entries = (
+        is_training_state("", value) or "optim" in key_text(key) for tree in trees for key, value in tree.items()
+    )
+    return any("optim" in name for name in left_out) or any(entries)

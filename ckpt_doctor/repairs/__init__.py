@@ -1,0 +1,1 @@
+"""One cure per finding code, and applying them safely."""

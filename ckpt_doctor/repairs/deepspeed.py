@@ -1,0 +1,121 @@
+"""Cures that draw on DeepSpeed's shards: a missing or wrong `latest`, and hollow-weights."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ckpt_doctor.analyzer.choice import choose
+from ckpt_doctor.converters.outputs import OutputFile, SmallFile
+from ckpt_doctor.converters.peft_names import adapter_weights
+from ckpt_doctor.converters.safetensors_writer import SafetensorsFile
+from ckpt_doctor.converters.torch_writer import TorchFile
+from ckpt_doctor.core.findings import CheckpointError, Severity
+from ckpt_doctor.core.folders import Folder
+from ckpt_doctor.core.tensors import Tensor
+from ckpt_doctor.core.text import counted
+from ckpt_doctor.core.values import Ordered
+from ckpt_doctor.loaders import names
+from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
+from ckpt_doctor.loaders.json_files import read_small
+from ckpt_doctor.loaders.trainer_folder import TrainerFolder, checkpoints_in
+from ckpt_doctor.repairs.cure import Case, Cure
+
+_LATEST = "latest"
+
+
+def _tags(folder: Folder) -> list[Folder]:
+    inside = (tag for name, tag in folder.folders.items() if not names.is_ignored_folder(name))
+    return [tag for tag in inside if any((names.group_of(name) or ("",))[0] == "deepspeed" for name in tag.files)]
+
+
+def _whole(case: Case, tag: Folder) -> Checkpoint | None:
+    if any(finding.severity is Severity.ERROR for finding in case.findings_in(tag)):
+        return None
+    with suppress(CheckpointError):
+        checkpoint = choose([tag.path], case.files, Request())
+        return None if checkpoint.faults else checkpoint
+    return None
+
+
+def _newest_whole(case: Case, folder: Folder) -> tuple[Folder, Checkpoint] | None:
+    whole = [(tag, checkpoint) for tag in _tags(folder) if (checkpoint := _whole(case, tag))]
+    return max(reversed(whole), key=lambda each: each[1].step or 0, default=None)
+
+
+def _named_tag(folder: Folder) -> str:
+    """As DeepSpeed reads it."""
+    return (
+        read_small(folder.files[_LATEST]).decode(errors="replace").strip().rstrip("/")
+        if _LATEST in folder.files
+        else ""
+    )
+
+
+def cure_latest(case: Case, folder: Folder, planned: list[Cure]) -> Cure | None:
+    tags = {tag.name: tag for tag in _tags(folder)}
+    if not tags:
+        return None
+    named = _named_tag(folder)
+    if named in tags and (_whole(case, tags[named]) or any(cure.folder is tags[named] for cure in planned)):
+        return None
+    if (newest := _newest_whole(case, folder)) is None:
+        return None
+    # An editor may have put a byte order mark before a good name, or saved it as UTF-16.
+    meant = tags.get(named.replace("\0", "").strip("\ufeff\ufffd \r\n"))
+    tag = meant if meant and _whole(case, meant) else newest[0]
+    action = f"point it at {tag.name}, {'which it was meant to name' if tag is meant else 'the newest complete tag'}"
+    cure = Cure("missing-file", folder, folder.join(_LATEST), action, [SmallFile(_LATEST, tag.name.encode())])
+    if named in tags:
+        cure.loses.append(f"the steps up to {named}, which is damaged")
+    return cure
+
+
+def damaged_weights(case: Case, folder: Folder) -> Iterator[tuple[str, list[str]]]:
+    """Each hollow or damaged model, as the name that one file of it would have and the files that it has."""
+    errors = (finding for finding in case.examination.findings if finding.severity is Severity.ERROR)
+    damaged = {finding.path for finding in errors if finding.code != "bad-index"}
+    groups: dict[str, list[str]] = {}
+    for name in folder.files:
+        layout, whole_name = names.group_of(name) or ("hub-shards", name)
+        if layout == "hub-shards" and names.MODEL_FILE.fullmatch(whole_name):
+            groups.setdefault(whole_name, []).append(name)
+    for name, members in groups.items():
+        if not damaged.isdisjoint(map(folder.join, members)):
+            yield name, members
+
+
+def refill_weights(case: Case, folder: Folder, name: str, members: list[str]) -> Cure | None:
+    """From the ZeRO shards of the same step; for a run's final model, from those of its last checkpoint."""
+    home = folder if _tags(folder) else next(reversed(checkpoints_in(folder)), folder)
+    tag = home.folders.get(_named_tag(home))
+    found = (tag, _whole(case, tag)) if tag else _newest_whole(case, home)
+    if found is None or found[1] is None or found[1].undecided:
+        return None
+    tag, checkpoint = found[0], found[1]
+    is_adapter = name.startswith("adapter_")
+    if not is_adapter and any(finding.code == "partial-weights" for finding in checkpoint.findings):
+        case.remarks.append(f"{folder.join(name)} cannot be refilled: the shards lack the frozen weights.")
+        return None
+    weights = (adapter_weights(checkpoint) or {}) if is_adapter else checkpoint.weights
+    tensors = {key: _as_trained(checkpoint, t) for key, t in weights.items() if isinstance(t, Tensor)}
+    if not tensors or len(tensors) < len(weights):
+        return None
+    output: OutputFile = (
+        SafetensorsFile(name, tensors)
+        if name.endswith(".safetensors")
+        else TorchFile(name, Ordered(tensors), case.release, tag.path)
+    )
+    action = f"refill it with {counted(len(tensors), 'tensor')} from the shards in {tag.path}"
+    cure = Cure("hollow-weights", folder, folder.join(name), action, [output], [m for m in members if m != name])
+    if home is not folder and not _is_final(TrainerFolder(home, case.files)):
+        cure.loses.append(f"what the final model has beyond {home.name}")
+    return cure
+
+
+def _as_trained(checkpoint: Checkpoint, tensor: Tensor) -> Tensor:
+    """The masters, rounded as the model held them: that is what the save would have written."""
+    is_master = any("optim_states" in piece.storage.source.name for piece in tensor.pieces[:1])
+    return tensor.cast(checkpoint.training_dtype) if is_master and checkpoint.training_dtype else tensor
+
+
+def _is_final(trainer: TrainerFolder) -> bool:
+    return trainer.step == trainer.text.fields.get("max_steps") and not trainer.args.get("load_best_model_at_end")
