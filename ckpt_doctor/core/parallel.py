@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+DEFAULT_JOBS = 4
+
 Progress = Callable[[int, int], None]
 """Called with the bytes done and the bytes in all."""
 

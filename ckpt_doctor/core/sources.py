@@ -17,6 +17,9 @@ class Reader(ABC):
     @abstractmethod
     def fill(self, buffer: memoryview, offset: int) -> None: ...
 
+    def expect(self, offset: int, length: int) -> None:  # noqa: B027
+        """A hint that these bytes are read next, in order."""
+
     def read(self, offset: int, length: int) -> bytes:
         self.source.require(offset, length)
         buffer = bytearray(length)

@@ -59,6 +59,7 @@ class Storage:
             yield from self._inflate(reader, begin, start, stop)
             return
         self.source.require(begin + start, stop - start)
+        reader.expect(begin + start, stop - start)
         buffer = memoryview(bytearray(min(BLOCK, stop - start)))
         for position in range(start, stop, BLOCK):
             block = buffer[: stop - position]
@@ -70,6 +71,7 @@ class Storage:
 
         inflater = zlib_ng.decompressobj(-15)
         end = begin + self.stored_size
+        reader.expect(begin, self.stored_size)
         position, packed = 0, b""
         while position < stop:
             wanted = min(BLOCK, (start if position < start else stop) - position)

@@ -1,12 +1,13 @@
 """One set of weights, from however many files."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ckpt_doctor.core.dtypes import DType
-from ckpt_doctor.core.findings import CheckpointError, Finding
+from ckpt_doctor.core.findings import CheckpointError, Finding, Severity, error
 from ckpt_doctor.core.folders import Folder
 from ckpt_doctor.core.tensors import AnyTensor, Tensor
+from ckpt_doctor.core.text import command
 from ckpt_doctor.core.values import Value
 from ckpt_doctor.loaders.file import File
 
@@ -53,15 +54,44 @@ class Checkpoint:
         if reason := self.faults[0] if self.faults else self.undecided:
             raise CheckpointError(reason)
 
+    def give_up(self, reason: Finding) -> None:
+        """A layout that we do not merge stops a conversion, but for a scan it is only a warning."""
+        if reason.code == "unsupported-layout":
+            self.weights, self.undecided = {}, reason
+            self.findings.append(replace(reason, severity=Severity.WARNING))
+        else:
+            self.faults.append(reason)
+
+    def narrow_to(self, key: str) -> None:
+        """Keep the weights under a dotted prefix, and take it off their names."""
+        if not key:
+            return
+        every, prefix = self.weights, f"{key}."
+        self.weights = {name.removeprefix(prefix): tensor for name, tensor in every.items() if name.startswith(prefix)}
+        self.left_out += [name for name in every if not name.startswith(prefix)]
+        if self.trainable is not None:
+            self.trainable = {name for name in self.weights if prefix + name in self.trainable}
+        if not self.weights:
+            help = f"see what it holds: {command('show', self.path)}"
+            self.undecided = error("no-weights", self.path, f"it holds no weights under {key}", help)
+
+    def paths_of_weights(self) -> set[str]:
+        tensors = (tensor for tensor in self.weights.values() if isinstance(tensor, Tensor))
+        return {piece.storage.source.path for tensor in tensors for piece in tensor.pieces}
+
     @property
     def aliases(self) -> dict[str, str]:
         return find_aliases(self.weights)
 
     @property
     def parameters(self) -> int:
-        """Items in all the weights, a tied tensor counted once."""
-        aliases = self.aliases
-        return sum(tensor.numel for name, tensor in self.weights.items() if name not in aliases)
+        return count_parameters(self.weights)
+
+
+def count_parameters(weights: dict[str, AnyTensor]) -> int:
+    """A tied tensor counts once."""
+    aliases = find_aliases(weights)
+    return sum(tensor.numel for name, tensor in weights.items() if name not in aliases)
 
 
 def find_aliases(weights: dict[str, AnyTensor] | dict[str, Tensor]) -> dict[str, str]:

@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ckpt_doctor.core.findings import CheckpointError, Finding, os_failure, refusal, warning
 from ckpt_doctor.core.folders import Folder, LocalFolder
 from ckpt_doctor.core.sources import LocalFile, Source
 from ckpt_doctor.loaders import names
 from ckpt_doctor.loaders.formats import HEAD_SIZE, starts_like_a_checkpoint
+from ckpt_doctor.loaders.json_files import read_json_object
 
 PathLike = str | os.PathLike[str]
 
@@ -26,6 +28,15 @@ class Candidate:
     sources: dict[str, Source]
     is_guess: bool = False
     """Found by its first bytes alone, so it raises no finding if it turns out to be something else."""
+
+    @cached_property
+    def is_training_state(self) -> bool:
+        """Named like an optimizer, a scheduler or the like, which lie beside the weights."""
+        name = self.folders[0].name if self.layout == "dcp" else next(iter(self.sources), "")
+        # What `convert --with-state` keeps under state/ has a tree beside it.
+        tree = f"{name.removesuffix('.safetensors')}.tree.json"
+        is_saved_state = any(tree in folder.files for folder in self.folders[:1])
+        return self.layout == "trainer-state" or is_saved_state or bool(names.STATE_FILE.fullmatch(name))
 
 
 @dataclass(eq=False, repr=False)
@@ -67,7 +78,7 @@ def locate(path: str) -> tuple[Folder | None, Source | None]:
 def survey(path: str) -> Survey:
     """Raises `CheckpointError` if the path cannot be reached."""
     folder, file = locate(path)
-    found = Survey(path, folder, file)
+    found = Survey(file.path if file else folder.path if folder else "", folder, file)
     if file is not None:
         found.candidates.append(_candidate_of(file, folder))
     elif folder is not None:
@@ -133,6 +144,8 @@ def _grouped(folder: Folder, files: dict[str, Source]) -> list[Candidate]:
     for name, file in files.items():
         if not names.is_ignored_file(name) and (group := names.group_of(name)):
             groups.setdefault(group, Candidate(group[0], folder.path, [folder], {})).sources[name] = file
+            if names.HUB_INDEX.fullmatch(name):
+                groups[group].sources |= _named_by_index(file, files)
     return list(groups.values())
 
 
@@ -140,9 +153,6 @@ def _candidates_in(folder: Folder, findings: list[Finding]) -> Iterator[Candidat
     groups = _grouped(folder, folder.files)
     yield from groups
     taken = {name for group in groups for name in group.sources}
-    for group in groups:
-        if group.layout == "hub-shards":
-            taken |= _named_by_index(group)
     for name, file in folder.files.items():
         if name in taken or names.is_ignored_file(name):
             continue
@@ -157,11 +167,14 @@ def _candidates_in(folder: Folder, findings: list[Finding]) -> Iterator[Candidat
             yield Candidate("file", file.path, [folder], {name: file}, is_guess=True)
 
 
-def _named_by_index(group: Candidate) -> set[str]:
+def _named_by_index(index: Source, files: dict[str, Source]) -> dict[str, Source]:
     """An index may call its shards anything."""
-    from ckpt_doctor.loaders.hub_shards import indexed_files
-
-    return indexed_files(group)
+    try:
+        weight_map = read_json_object(index, "bad-index", "").get("weight_map")
+    except CheckpointError:
+        return {}  # Its loader reports that.
+    named = weight_map.values() if isinstance(weight_map, dict) else ()
+    return {name: files[name] for name in named if isinstance(name, str) and name in files}
 
 
 def _starts_like_a_checkpoint(file: Source) -> bool:

@@ -16,6 +16,9 @@ DTENSOR_RANK = re.compile(rf"(?P<what>.+)_world_size_(?P<world>{_N})_rank_(?P<ra
 DCP_FILE = re.compile(rf".+\.distcp|(?:__{_N})?\.metadata")
 HUB_SHARD = re.compile(rf"(?P<stem>.+?)-(?P<number>{_N})-of-(?P<count>{_N})(?P<suffix>\.safetensors|\.bin|\.pt|\.pth)")
 HUB_INDEX = re.compile(r"(?P<stem>.+?)(?P<suffix>\.safetensors|\.bin)\.index(?P<variant>\.[^.]+)?\.json")
+STEP_FOLDER = re.compile(
+    r"(?:tmp-)?(?P<stem>checkpoint|ckpt|(?:global_)?step|iter(?:ation)?|epoch)[-_=]?(?P<step>[0-9]{1,18})"
+)
 MEGATRON_FOLDER = re.compile(rf"mp_rank_{_N}(?:_{_N})*")
 MEGATRON_FILE = re.compile(r"model_(?:optim_)?rng\.pt")
 

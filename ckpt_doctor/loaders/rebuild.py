@@ -83,7 +83,7 @@ class Rebuilder:
 
     def _fill(self, mapping: dict[Value, Value], entries: list[Node]) -> Descent[dict[Value, Value]]:
         for key, value in pairs((yield from self._each(entries, []))):
-            mapping[key if type(key) is str else _hashable(key)] = value
+            mapping[key if type(key) is str else hashable(key)] = value
         return mapping
 
     def _call(self, call: Call) -> Descent[Value]:
@@ -125,7 +125,7 @@ class Rebuilder:
                 return Ordered()
             case [list(rows)] if all(isinstance(row, (list, tuple)) and len(row) == 2 for row in rows):
                 self._copies.spend(len(rows))
-                return Ordered((_hashable(key), value) for key, value in rows)  # Python 2
+                return Ordered((hashable(key), value) for key, value in rows)  # Python 2
         return None
 
     def _understood(self, made: Instance, is_filled: bool) -> Value:
@@ -170,7 +170,7 @@ def _callee_name(callee: Value) -> str:
     return "<computed>"
 
 
-def _hashable(key: Value) -> Value:
+def hashable(key: Value) -> Value:
     """Hashing a deep tuple crashes CPython, and a tuple that shares its parts can take forever."""
     parts = [key]
     for part in parts:

@@ -45,6 +45,14 @@ def take_weights(checkpoint: Checkpoint, key: str | None) -> None:
         checkpoint.undecided = error("no-weights", checkpoint.path, f"it holds no weights{where}", help)
 
 
+def flattened(state_dict: Value, path: str, left_out: list[str]) -> dict[str, AnyTensor]:
+    """The tensors of a value that is known to be a state dict. Its other entries are added to `left_out`."""
+    collected = Checkpoint(path, "", "")
+    descend(_Flattener(collected, skips_training_state=False, takes_arrays=False).visit("", state_dict), path)
+    left_out += collected.left_out
+    return collected.weights
+
+
 def is_module(value: Value) -> bool:
     return isinstance(value, Instance) and all(
         isinstance(value.fields.get(part), dict) for part in ("_parameters", "_buffers", "_modules")
@@ -143,12 +151,7 @@ def _take_at(checkpoint: Checkpoint, key: str) -> None:
         name, value = max(inside, key=lambda each: len(each[0]))
         place, rest = f"{place}.{name}".lstrip("."), rest[len(name) + 1 :]
     _flatten(checkpoint, place, value, skips_training_state=False)
-    if rest:  # The key goes on into the dotted names of a state dict.
-        every, prefix = checkpoint.weights, f"{rest}."
-        checkpoint.weights = {name[len(prefix) :]: t for name, t in every.items() if name.startswith(prefix)}
-        checkpoint.left_out += [name for name in every if not name.startswith(prefix)]
-        if checkpoint.trainable is not None:
-            checkpoint.trainable = {name for name, tensor in checkpoint.weights.items() if tensor.requires_grad}
+    checkpoint.narrow_to(rest)  # The key may go on into the dotted names of a state dict.
     checkpoint.key = key
 
 

@@ -1,0 +1,68 @@
+"""Gives every name of the state_dict its tensor. Optimizer files know each parameter under one name only."""
+
+from collections.abc import Hashable
+
+from ckpt_doctor.core.findings import refusal
+from ckpt_doctor.core.peeking import rounds_to
+from ckpt_doctor.core.tensors import AnyTensor, Tensor
+from ckpt_doctor.loaders.deepspeed.records import ModelStates
+
+TIED_LAYERS = "tied_modules."
+_ONLY_IN_PARAMETER_NAMES = "_checkpoint_wrapped_module."
+
+
+def stored_names(model: ModelStates, copies: dict[str, AnyTensor], stored: list[str], stage: int) -> dict[str, str]:
+    """For each name of the state_dict that is one of the `stored` parameters, the name that it is stored under."""
+    found = {
+        spelled: name
+        for name in stored
+        if (spelled := name if name in copies else name.replace(_ONLY_IN_PARAMETER_NAMES, "")) in copies
+    }
+    # Shared storage comes first: `shared_params` misses reused modules, and ties all empty parameters.
+    owners = {_memory(copies[spelled], stage): name for spelled, name in found.items()}
+    for alias, copy in copies.items():
+        if alias in found:
+            continue
+        if (memory := _memory(copy, stage)) is not None and memory in owners:
+            found[alias] = owners[memory]
+        elif (
+            (owner := model.shared.get(alias)) in found
+            and owner is not None
+            and _may_be_tied(copy, copies[owner], stage)
+        ):
+            found[alias] = found[owner]
+    return found
+
+
+def _memory(copy: AnyTensor, stage: int) -> Hashable:
+    if not isinstance(copy, Tensor):
+        return None
+    if stage == 3:
+        return copy.pieces[0].storage  # Placeholders share a storage exactly when they are tied.
+    return copy.identity if copy.numel else None
+
+
+def _may_be_tied(copy: AnyTensor, owner: AnyTensor, stage: int) -> bool:
+    return copy.shape == owner.shape and (stage == 3 or copy.numel > 0)
+
+
+def tied_layer_names(copies: dict[str, AnyTensor], masters: dict[str, Tensor], buffers: set[str]) -> dict[str, str]:
+    """No file maps a pipeline's `tied_modules.<key>` to layer indices, so the values have to tell."""
+    found = {}
+    tied = {name: master for name, master in masters.items() if name.startswith(TIED_LAYERS)}
+    for name, copy in copies.items():
+        if name in masters or name in buffers or not isinstance(copy, Tensor):
+            continue
+        inner = name.partition(".")[2]
+        matches = [
+            key
+            for key, master in tied.items()
+            if key.split(".", 2)[-1] == inner and master.shape == copy.shape and rounds_to(master, copy)
+        ]
+        if len(matches) > 1:
+            message = f"{name} equals both {matches[0]} and {matches[1]} in 16 bits, so its master cannot be told"
+            path = copy.pieces[0].storage.source.path
+            raise refusal("ambiguous", path, message, "take the 16-bit copy with --weights module")
+        if matches:
+            found[name] = matches[0]
+    return found

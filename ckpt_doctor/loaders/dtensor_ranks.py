@@ -1,0 +1,105 @@
+"""FSDP state saved as one torch file per rank, such as `model_world_size_8_rank_0.pt`."""
+
+from collections import Counter
+
+from ckpt_doctor.core.findings import CheckpointError, error, refusal
+from ckpt_doctor.core.tensors import AnyTensor, Tensor
+from ckpt_doctor.core.text import counted, fold_numbers, listed
+from ckpt_doctor.loaders import names
+from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
+from ckpt_doctor.loaders.discovery import Candidate
+from ckpt_doctor.loaders.dtensors import is_dtensor, join, part_of
+from ckpt_doctor.loaders.file import File
+from ckpt_doctor.loaders.formats import Files
+from ckpt_doctor.loaders.weights import take_weights
+
+_MOST_RANKS = 1 << 20
+_SAME_SAVE = "replace it with the file of this rank from the same save"
+
+
+def load_dtensor_ranks(candidate: Candidate, files: Files, request: Request) -> Checkpoint:
+    checkpoint = Checkpoint(candidate.path, "dtensor-ranks", "FSDP, one file a rank")
+    checkpoint.files = files.load_all(candidate.sources.values())
+    # RL trainers keep the config and the tokenizer in a subfolder.
+    checkpoint.homes = [folder.folders.get("huggingface", folder) for folder in candidate.folders]
+    try:
+        ranks = [Checkpoint(file.path, "", "", state=file.root) for file in _in_rank_order(checkpoint, candidate)]
+        if candidate.is_training_state and request.key is None:
+            message = "it holds training state, not weights"
+            checkpoint.undecided = error("no-weights", ranks[0].path, message, "give the model's files")
+        else:
+            _merge(checkpoint, ranks, request)
+    except CheckpointError as failure:
+        checkpoint.give_up(failure.finding)
+    return checkpoint
+
+
+def _in_rank_order(checkpoint: Checkpoint, candidate: Candidate) -> list[File]:
+    matches = [match for name in candidate.sources if (match := names.DTENSOR_RANK.fullmatch(name))]
+    world = min(Counter(int(match["world"]) for match in matches).most_common(1)[0][0], _MOST_RANKS)
+    checkpoint.title = f"FSDP, one file for each of {counted(world, 'rank')}"
+    by_rank = {}
+    for match, file in zip(matches, checkpoint.files, strict=True):
+        if int(match["world"]) != world or int(match["rank"]) >= world:
+            message = f"it does not belong to the save of {world} ranks that it lies in"
+            raise refusal("mixed-shards", file.path, message, "move the files of the other save away")
+        by_rank[int(match["rank"])] = file
+    if absent := [f"{matches[0]['what']}_world_size_{world}_rank_{r}.pt" for r in range(world) if r not in by_rank]:
+        message = f"{len(absent)} of {world} ranks are missing: {listed(fold_numbers(absent))}"
+        help = "fetch them from the nodes that wrote them, or give those nodes' folders as further PATHs"
+        raise refusal("missing-file", f"{candidate.path}/{absent[0]}", message, help)
+    for file in by_rank.values():
+        if file.errors:
+            raise CheckpointError(file.errors[0])
+    return [by_rank[rank] for rank in range(world)]
+
+
+def _merge(checkpoint: Checkpoint, ranks: list[Checkpoint], request: Request) -> None:
+    for rank in ranks:
+        take_weights(rank, request.key)
+        if rank.faults or rank.undecided:
+            checkpoint.faults, checkpoint.undecided = rank.faults, rank.undecided
+            return
+        if rank.step != ranks[0].step:
+            message = f"it is from step {rank.step}, and rank 0 from step {ranks[0].step}"
+            raise refusal("mixed-shards", rank.path, message, _SAME_SAVE)
+    checkpoint.step, checkpoint.key, checkpoint.left_out = ranks[0].step, ranks[0].key, ranks[0].left_out
+    is_sharded = any(is_dtensor(tensor) for tensor in ranks[0].weights.values())
+    joined: dict[object, AnyTensor] = {}
+    for name in dict.fromkeys(name for rank in ranks for name in rank.weights):
+        holders = {number: rank for number, rank in enumerate(ranks) if name in rank.weights}
+        tensor = _joined(name, holders) if is_sharded else _replicated(name, holders)
+        # Tied names are joined apart, from the same pieces.
+        pieces = (tensor.shape, *tensor.pieces) if isinstance(tensor, Tensor) and tensor.numel else name
+        checkpoint.weights[name] = joined.setdefault(pieces, tensor)
+
+
+def _joined(name: str, holders: dict[int, Checkpoint]) -> AnyTensor:
+    whole = next(iter(holders.values())).weights[name]
+    parts = []
+    for number, rank in holders.items():
+        tensor = rank.weights[name]
+        if (tensor.dtype, tensor.shape, is_dtensor(tensor)) != (whole.dtype, whole.shape, is_dtensor(whole)):
+            raise refusal("mixed-shards", rank.path, f"its {name} has another dtype or shape than rank 0's", _SAME_SAVE)
+        if is_dtensor(tensor) and (part := part_of(name, tensor, rank.path)):
+            if part.rank not in (None, number):
+                raise refusal("mixed-shards", rank.path, f"it was saved by rank {part.rank}, not {number}", _SAME_SAVE)
+            parts.append(part)
+    return join(name, whole, parts) if is_dtensor(whole) else whole
+
+
+def _replicated(name: str, holders: dict[int, Checkpoint]) -> AnyTensor:
+    """Without DTensors nothing records a placement, so one rank's tensor may stand only for equal ones."""
+    first, *others = (rank.weights[name] for rank in holders.values())
+    if isinstance(first, Tensor):
+        crc = first.pieces[0].storage.crc
+        if (
+            not all(
+                isinstance(t, Tensor) and t.shape == first.shape and t.pieces[0].storage.crc == crc != 0 for t in others
+            )
+            and first.numel
+        ):
+            message = f"the ranks hold different values of {name}, and nothing records how they fit together"
+            help = "load the ranks with the code that saved them, and save a full state_dict"
+            raise refusal("unsupported-layout", holders[min(holders)].path, message, help)
+    return first

@@ -1,0 +1,130 @@
+"""From a candidate to its files and its checkpoint. A new layout is a new case here."""
+
+from ckpt_doctor.core.findings import CheckpointError, error, warning
+from ckpt_doctor.loaders import names
+from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
+from ckpt_doctor.loaders.discovery import Candidate
+from ckpt_doctor.loaders.file import File
+from ckpt_doctor.loaders.formats import Files
+from ckpt_doctor.loaders.weights import take_weights
+
+_TITLES = {
+    "torch-zip": "torch file",
+    "torch-legacy": "torch file in the legacy format",
+    "torch-tar": "torch file in the tar format",
+    "torchscript": "TorchScript archive",
+    "pickle": "plain pickle",
+    "safetensors": "safetensors file",
+}
+_NOT_MERGED = {
+    "megatron": ("Megatron-LM checkpoint", "convert it with Megatron-LM's tools/checkpoint/convert.py"),
+    "universal": (
+        "DeepSpeed universal checkpoint",
+        "convert the ZeRO checkpoint that it was made from, or load it in DeepSpeed with load_universal",
+    ),
+}
+
+
+def load_files(candidate: Candidate, files: Files) -> list[File]:
+    if candidate.layout == "trainer-state":
+        from ckpt_doctor.loaders.trainer_state import load_trainer_state
+
+        return [load_trainer_state(source) for source in candidate.sources.values()]
+    if candidate.layout in ("dcp", "hub-shards"):
+        return load_checkpoint(candidate, files, Request()).files
+    loaded = files.load_all(candidate.sources.values())
+    return [] if candidate.is_guess and _is_something_else(loaded[0]) else loaded
+
+
+def _is_something_else(file: File) -> bool:
+    is_noise = file.format == "pickle" and file.errors and not any(pickle.calls for pickle in file.pickles)
+    return file.format == "unknown" or bool(is_noise)
+
+
+def load_checkpoint(candidate: Candidate, files: Files, request: Request) -> Checkpoint:
+    # Each loader is imported when it is needed, which keeps a scan's start short.
+    match candidate.layout:
+        case "deepspeed":
+            from ckpt_doctor.loaders.deepspeed.load import load_deepspeed
+
+            checkpoint: Checkpoint = load_deepspeed(candidate, files, request)
+        case "dcp":
+            from ckpt_doctor.loaders.dcp import load_dcp
+
+            checkpoint = load_dcp(candidate, files, request)
+        case "dtensor-ranks":
+            from ckpt_doctor.loaders.dtensor_ranks import load_dtensor_ranks
+
+            checkpoint = load_dtensor_ranks(candidate, files, request)
+        case "hub-shards":
+            checkpoint = _load_hub_shards(candidate, files)
+        case "megatron" | "universal":
+            checkpoint = _load_unmerged(candidate, files)
+        case _:
+            checkpoint = _load_single(candidate, files, request)
+    if candidate.layout in ("deepspeed", "hub-shards") and request.key and checkpoint.weights:
+        checkpoint.narrow_to("" if request.key == "module" else request.key.strip("."))
+    if any("DCP_SHARDING_INFO" in file.metadata for file in checkpoint.files):
+        message = "its files hold one rank's part of each tensor under the full name"
+        help = "join them with torch.distributed.checkpoint's consolidate_safetensors_files"
+        checkpoint.give_up(error("unsupported-layout", checkpoint.path, message, help))
+    if checkpoint.step is None:
+        checkpoint.step = _step_in_name(candidate)
+    return checkpoint
+
+
+def _load_hub_shards(candidate: Candidate, files: Files) -> Checkpoint:
+    from ckpt_doctor.loaders.hub_shards import load_hub_shards
+
+    try:
+        return load_hub_shards(candidate, files)
+    except CheckpointError as failure:
+        return Checkpoint(candidate.path, "hub-shards", "Hub shards", faults=[failure.finding])
+
+
+def _load_single(candidate: Candidate, files: Files, request: Request) -> Checkpoint:
+    (source,) = candidate.sources.values()
+    file = load_files(candidate, files)[0] if candidate.layout == "trainer-state" else files.load(source)
+    kind = "torch" if file.format.startswith("torch-") else file.format
+    checkpoint = Checkpoint(file.path, kind, _TITLES.get(file.format, "file"), [file], state=file.root)
+    checkpoint.homes = candidate.folders if names.MODEL_FILE.fullmatch(source.name) else []
+    checkpoint.faults = file.errors
+    take_weights(checkpoint, request.key)
+    if names.HUB_SHARD.fullmatch(source.name):
+        message = "it is one shard of several, and holds only part of the model"
+        checkpoint.findings.append(warning("partial-weights", file.path, message, "give its folder to get them all"))
+    if len(file.pickles) > 1 and file.format == "pickle":
+        checkpoint.left_out.append(f"the {len(file.pickles) - 1} pickles after the first")
+    if names.MEGATRON_FILE.fullmatch(source.name):
+        _refuse_unmerged(checkpoint, "megatron")
+    elif (
+        source.name == "fp32.pt"
+        and candidate.folders
+        and (above := candidate.folders[0].parent)
+        and above.name == "zero"
+    ):
+        _refuse_unmerged(checkpoint, "universal")
+    elif isinstance(file.root, dict) and "module" in file.root and file.root.get("mp_world_size", 1) != 1:
+        message = "it is one model-parallel rank's slice of a DeepSpeed checkpoint"
+        checkpoint.give_up(error("unsupported-layout", file.path, message, "give the tag folder with all its files"))
+    return checkpoint
+
+
+def _load_unmerged(candidate: Candidate, files: Files) -> Checkpoint:
+    checkpoint = Checkpoint(candidate.path, "", "", files.load_all(candidate.sources.values()))
+    _refuse_unmerged(checkpoint, candidate.layout)
+    return checkpoint
+
+
+def _refuse_unmerged(checkpoint: Checkpoint, layout: str) -> None:
+    checkpoint.kind, (checkpoint.title, help) = layout, _NOT_MERGED[layout]
+    message = f"the weights of a {checkpoint.title} are not merged here: its files do not record how they fit together"
+    checkpoint.give_up(error("unsupported-layout", checkpoint.path, message, help))
+
+
+def _step_in_name(candidate: Candidate) -> int | None:
+    folders = [folder for first in candidate.folders[:1] for folder in (first, first.parent) if folder]
+    for folder in folders[: 1 if candidate.layout in ("file", "hub-shards") else 2]:
+        if (match := names.STEP_FOLDER.fullmatch(folder.name)) and "epoch" not in match["stem"]:
+            return int(match["step"])
+    return None
