@@ -36,6 +36,7 @@ class CheckpointReport:
     bytes: int
     description: str
     files: list[str]
+    convertible: bool
 
 
 @dataclass(frozen=True)

@@ -93,9 +93,9 @@ def fail(ctx: click.Context, finding: Finding) -> None:
 
 
 @contextmanager
-def progress_bar(description: str) -> Iterator[Progress | None]:
+def progress_bar(description: str, *, is_wanted: bool = True) -> Iterator[Progress | None]:
     """Bytes, speed and time left on stderr, if that is a terminal."""
-    if not sys.stderr.isatty():
+    if not (is_wanted and sys.stderr.isatty()):
         yield None
         return
     from rich import progress

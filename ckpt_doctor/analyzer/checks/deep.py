@@ -1,0 +1,106 @@
+"""The checks of `--deep`, which read every byte: CRCs, NaN and infinity."""
+
+from collections.abc import Iterator
+
+from zlib_ng.zlib_ng import crc32
+
+from ckpt_doctor.analyzer.checks.expansion import require_proportionate
+from ckpt_doctor.analyzer.statistics import statistics
+from ckpt_doctor.core.findings import CheckpointError, Finding, error, warning
+from ckpt_doctor.core.parallel import DEFAULT_JOBS, Progress, in_threads
+from ckpt_doctor.core.storages import Storage
+from ckpt_doctor.core.tensors import Tensor
+from ckpt_doctor.core.text import counted, listed
+from ckpt_doctor.core.values import walk
+from ckpt_doctor.loaders.checkpoint import Checkpoint, find_aliases
+from ckpt_doctor.loaders.file import File
+
+
+def check_deeply(
+    files: list[File], checkpoints: list[Checkpoint], state_files: list[File], progress: Progress | None
+) -> list[Finding]:
+    deep = _Deep(progress)
+    storages = {file: deep.storages_of(file) for file in files}
+    # Of sharded weights only the merged values count: the padding between them may hold anything.
+    trees = [(c.path, c.files, c.weights if c.state is None else c.state) for c in checkpoints if not c.faults]
+    trees += [(file.path, [file], file.root) for file in state_files]
+    tensors = [(path, deep.floats_in(tree, inside, path)) for path, inside, tree in trees]
+    deep.total = sum(s.size for each in storages.values() for s in each)
+    deep.total += sum(tensor.nbytes for _, each in tensors for tensor in each.values())
+    holders = {p.storage: name for _, each in tensors for name, tensor in each.items() for p in tensor.pieces}
+    for file, each in storages.items():
+        deep.findings += deep.check_crcs(file, each, holders)
+    for path, floats in tensors:
+        deep.findings += deep.check_finite(path, floats)
+    return deep.findings
+
+
+class _Deep:
+    def __init__(self, progress: Progress | None) -> None:
+        self.findings: list[Finding] = []
+        self.total = self._done = 0
+        self._progress = progress
+
+    def _advance(self, size: int) -> None:
+        self._done += size
+        if self._progress:
+            self._progress(self._done, self.total)
+
+    def storages_of(self, file: File) -> list[Storage]:
+        try:
+            storages = [storage for storage in file.get_storages() if storage.crc and not storage.lost]
+            require_proportionate(sum(storage.size for storage in storages), [file], file.path)
+        except CheckpointError as failure:
+            self.findings.append(failure.finding)
+            return []
+        return sorted(storages, key=lambda storage: storage.offset)
+
+    def floats_in(self, tree: object, files: list[File], path: str) -> dict[str, Tensor]:
+        try:
+            found = {
+                name or "tensor": value
+                for name, value in walk(tree)
+                if isinstance(value, Tensor) and (value.dtype.is_float or value.dtype.is_complex) and value.is_whole
+            }
+            aliases = find_aliases(found)
+            found = {name: tensor for name, tensor in found.items() if name not in aliases}
+            require_proportionate(sum(tensor.nbytes for tensor in found.values()), files, path)
+        except CheckpointError as failure:
+            self.findings.append(failure.finding)
+            return {}
+        return found
+
+    def check_crcs(self, file: File, storages: list[Storage], holders: dict[Storage, str]) -> Iterator[Finding]:
+        changed = []
+        try:
+            for storage, crc in zip(storages, in_threads(_crc, storages, DEFAULT_JOBS), strict=True):
+                self._advance(storage.size)
+                if crc != storage.crc:
+                    changed.append(f"{storage.name} ({holders[storage]})" if storage in holders else storage.name)
+        except CheckpointError as failure:
+            yield failure.finding
+        if changed:
+            message = f"the bytes of {counted(len(changed), 'storage')} changed after saving: {listed(changed)}"
+            yield error("checksum-mismatch", file.path, message, "copy the file again from where it was saved")
+
+    def check_finite(self, path: str, tensors: dict[str, Tensor]) -> Iterator[Finding]:
+        spoiled = []
+        try:
+            results = in_threads(statistics, tensors.values(), DEFAULT_JOBS)
+            for (name, tensor), found in zip(tensors.items(), results, strict=True):
+                self._advance(tensor.nbytes)
+                if found.nan or found.infinite:
+                    spoiled.append(f"{name} ({found.nan:,} NaN, {found.infinite:,} infinite)")
+        except CheckpointError as failure:
+            yield failure.finding
+        if spoiled:
+            message = f"{counted(len(spoiled), 'tensor holds', 'tensors hold')} NaN or infinity: {listed(spoiled, 20)}"
+            yield warning("non-finite", path, message, "unless these are masks, go back to an earlier checkpoint")
+
+
+def _crc(storage: Storage) -> int:
+    crc = 0
+    with storage.source.open() as reader:
+        for block in storage.blocks(reader):
+            crc = crc32(block, crc)
+    return crc

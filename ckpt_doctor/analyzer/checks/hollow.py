@@ -1,0 +1,67 @@
+"""Finds a weights file that was saved under ZeRO without gathering."""
+
+import re
+from collections.abc import Iterator
+
+from ckpt_doctor.core.findings import Finding, error
+from ckpt_doctor.core.folders import Folder
+from ckpt_doctor.core.text import command, listed
+from ckpt_doctor.loaders import names
+from ckpt_doctor.loaders.checkpoint import Checkpoint
+from ckpt_doctor.loaders.deepspeed.ranks import read_each
+from ckpt_doctor.loaders.deepspeed.records import ModelStates
+from ckpt_doctor.loaders.formats import Files
+
+_ADAPTER_NAME = re.compile(r"(\.lora_[A-Za-z_]+)\.[^.]+")
+
+
+def check_hollow(checkpoint: Checkpoint, files: Files) -> Iterator[Finding]:
+    home = checkpoint.homes[0] if checkpoint.homes else None
+    model = _model_states_beside(home, files) if home else None
+    reason = _placeholders(checkpoint) or (_contradiction(checkpoint, model) if model else None)
+    if reason is None:
+        return
+    if home and model:
+        help = (
+            f"take the weights from the ZeRO shards beside it: {command('convert', home.path, '--to', 'safetensors')}"
+        )
+    else:
+        help = "the weights were never in this file: convert the run's global_step folder, if it was kept"
+    yield error("hollow-weights", checkpoint.files[0].path, reason, help)
+
+
+def _placeholders(checkpoint: Checkpoint) -> str | None:
+    shapes = [tensor.shape for name, tensor in checkpoint.weights.items() if name.endswith(".weight")]
+    if (empty := shapes.count((0,))) > 1:
+        return f"{empty:,} weights have shape [0]: they are ZeRO-3's placeholders, saved without gathering"
+    if not checkpoint.homes:  # Under any other name, these two can be meant.
+        return None
+    if not checkpoint.weights and not checkpoint.left_out and not checkpoint.key:
+        return "it holds no tensors, as when a model or adapter is saved under ZeRO-3 without gathering"
+    if shapes and set(shapes) == {(1,)}:
+        return f"all {len(shapes):,} weights have shape [1]: they are ZeRO-3's placeholders, saved without gathering"
+    return None
+
+
+def _model_states_beside(home: Folder, files: Files) -> ModelStates | None:
+    for name, tag in reversed(home.folders.items()):
+        source = next((file for name, file in tag.files.items() if names.ZERO_MODEL.fullmatch(name)), None)
+        if source is not None and not names.is_ignored_folder(name):
+            return read_each({0: files.load(source)}, ModelStates.of, []).get(0)
+    return None
+
+
+def _contradiction(checkpoint: Checkpoint, model: ModelStates) -> str | None:
+    module, weights = model.entries["module"], checkpoint.weights
+    if model.count("mp_world_size") not in (1, None) or not isinstance(module, dict) or checkpoint.key:
+        return None
+    trained = {name: shape for group in model.groups or () for name, shape in group.items()}
+    for name, shape in trained.items():
+        spelled = name if name in weights else _ADAPTER_NAME.sub(r"\1", name)
+        if spelled in weights and weights[spelled].shape != shape:
+            return f"{spelled} has shape {list(weights[spelled].shape)}, but the ZeRO shards have {list(shape)}"
+    # safetensors takes views of ZeRO's flat buffer for duplicates, and drops them.
+    kept = {model.shared.get(name, name) for name in weights}
+    if all(name in module for name in weights) and (dropped := [n for n in trained if n in module and n not in kept]):
+        return f"it lacks {listed(dropped)}, which the ZeRO shards have"
+    return None

@@ -1,0 +1,60 @@
+"""`scan`."""
+
+from collections.abc import Mapping, Sequence
+
+from ckpt_doctor.analyzer.examination import examine
+from ckpt_doctor.analyzer.report import SCHEMA_VERSION, CheckpointReport, ScanReport
+from ckpt_doctor.analyzer.weights_only.judge import Judge
+from ckpt_doctor.analyzer.weights_only.releases import choose_release
+from ckpt_doctor.core.findings import Severity
+from ckpt_doctor.core.limits import applying
+from ckpt_doctor.core.parallel import Progress
+from ckpt_doctor.loaders.checkpoint import Checkpoint
+from ckpt_doctor.loaders.discovery import PathLike, as_paths
+from ckpt_doctor.loaders.formats import Files
+from ckpt_doctor.loaders.weights import take_weights
+
+
+def scan(
+    paths: PathLike | Sequence[PathLike] = ".",
+    *,
+    deep: bool = False,
+    trust: str | Sequence[str] = (),
+    torch: str | None = None,
+    limits: Mapping[str, int] | None = None,
+    progress: Progress | None = None,
+) -> ScanReport:
+    """Say what is wrong with the checkpoints under `paths`, and what `torch.load` would do with each file.
+
+    Damage is reported in `findings`, not raised.
+
+    >>> [finding.code for finding in scan("out/checkpoint-500").errors]
+    []
+    """
+    with applying(limits):
+        release, torch_source, findings = choose_release(torch)
+        found = examine(as_paths(paths), Files(), deep=deep, progress=progress)
+        judge = Judge(release, [trust] if isinstance(trust, str) else trust)
+        judged = [judge.judge(file) for file in found.files]
+        checkpoints = [_summary(checkpoint) for checkpoint in found.checkpoints]
+    findings = [*found.findings, *(finding for _, each in judged for finding in each), *findings]
+    findings = sorted(dict.fromkeys(findings), key=lambda finding: list(Severity).index(finding.severity))
+    return ScanReport(SCHEMA_VERSION, release.name, torch_source, checkpoints, [file for file, _ in judged], findings)
+
+
+def _summary(checkpoint: Checkpoint) -> CheckpointReport:
+    description = checkpoint.title
+    if checkpoint.undecided and checkpoint.undecided.code == "ambiguous":
+        description += " with several sets of weights"
+        take_weights(checkpoint, key=".")
+    return CheckpointReport(
+        path=checkpoint.path,
+        kind=checkpoint.kind,
+        step=checkpoint.step,
+        tensors=len(checkpoint.weights),
+        parameters=checkpoint.parameters,
+        bytes=sum(file.source.size for file in checkpoint.files),
+        description=description,
+        files=[file.path for file in checkpoint.files],
+        convertible=bool(checkpoint.weights) and not checkpoint.faults,
+    )
