@@ -1,10 +1,10 @@
-"""Safetensors files, whole or in Hub shards."""
+"""One safetensors file."""
 
 import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from ckpt_doctor.converters.outputs import OutputFile, Placement, SmallFile
+from ckpt_doctor.converters.outputs import OutputFile, Placement
 from ckpt_doctor.core.dtypes import BY_SAFETENSORS_CODE, FLOAT4_PAIR
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.tensors import Tensor
@@ -52,34 +52,3 @@ class SafetensorsFile(OutputFile):
             message = f"the safetensors library would not open the output: {failure}"
             help = "if the header is too large, give a smaller --max-shard-size"
             raise refusal("unsupported-tensor", self.name, message, help) from failure
-
-
-def index_file(name: str, shards: dict[str, dict[str, Tensor]]) -> SmallFile:
-    """The Hub's index for shards given as file name and tensors."""
-    total = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
-    weight_map = {key: file for file, shard in shards.items() for key in shard}
-    return SmallFile.of_json(name, {"metadata": {"total_size": total}, "weight_map": weight_map})
-
-
-def safetensors_files(
-    stem: str, tensors: dict[str, Tensor], max_shard_size: int | None, metadata: dict[str, str] | None = None
-) -> list[OutputFile]:
-    """`<stem>.safetensors`, or shards followed by their index."""
-    groups = _split(tensors, max_shard_size) if max_shard_size else [tensors]
-    if len(groups) == 1:
-        return [SafetensorsFile(f"{stem}.safetensors", tensors, metadata)]
-    shards = {f"{stem}-{number:05}-of-{len(groups):05}.safetensors": group for number, group in enumerate(groups, 1)}
-    files = [SafetensorsFile(name, shard, metadata) for name, shard in shards.items()]
-    return [*files, index_file(f"{stem}.safetensors.index.json", shards)]
-
-
-def _split(tensors: dict[str, Tensor], most: int) -> list[dict[str, Tensor]]:
-    groups: list[dict[str, Tensor]] = [{}]
-    size = 0
-    for name, tensor in tensors.items():
-        if groups[-1] and size + tensor.nbytes > most:
-            groups.append({})
-            size = 0
-        groups[-1][name] = tensor
-        size += tensor.nbytes
-    return groups

@@ -1,0 +1,234 @@
+"""Decides every file of a conversion and where it goes, before any weight is read."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ckpt_doctor.analyzer.checks.expansion import require_proportionate
+from ckpt_doctor.analyzer.choice import choose
+from ckpt_doctor.analyzer.weights_only.releases import choose_release
+from ckpt_doctor.converters.destination import SUFFIXES, Commit, Destination, default_file, default_folder
+from ckpt_doctor.converters.model_files import main_dtype, model_files
+from ckpt_doctor.converters.outputs import OutputFile
+from ckpt_doctor.converters.safetensors_writer import SafetensorsFile
+from ckpt_doctor.converters.selection import Selected, Selection, for_safetensors, select
+from ckpt_doctor.converters.shards import sharded
+from ckpt_doctor.converters.trainer_files import sanitized_file, trainer_files
+from ckpt_doctor.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from ckpt_doctor.core.findings import CheckpointError, Finding, misuse
+from ckpt_doctor.core.tensors import AnyTensor, SpecialTensor, Tensor
+from ckpt_doctor.core.text import command
+from ckpt_doctor.core.values import Ordered, Value, walk
+from ckpt_doctor.loaders import names
+from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
+from ckpt_doctor.loaders.discovery import locate
+from ckpt_doctor.loaders.formats import Files
+from ckpt_doctor.loaders.saved_state import read_manifest
+
+DTYPE_FLAGS = {"fp32": FLOAT32, "bf16": BFLOAT16, "fp16": FLOAT16}
+_STEMS = {"safetensors": ("model", ".safetensors"), "torch": ("pytorch_model", ".bin")}
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the user asked for."""
+
+    paths: list[str]
+    to: str
+    output: Path | None
+    request: Request
+    selection: Selection
+    max_shard_size: int | None
+    with_state: bool
+    torch: str | None
+
+    @property
+    def takes_everything(self) -> bool:
+        return self.request.key is None and self.selection == Selection() and self.max_shard_size is None
+
+
+@dataclass
+class Plan:
+    checkpoint: Checkpoint
+    destination: Destination
+    outputs: list[OutputFile] = field(default_factory=list)
+    weights_name: str = ""
+    tensors: dict[str, AnyTensor] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def commit(self) -> Commit:
+        return Commit(self.destination, self.outputs, self.weights_name)
+
+
+def make_plan(order: Order) -> Plan:
+    files = Files()
+    if order.to == "torch" and order.takes_everything and (restoring := _plan_restoring(order, files)):
+        return restoring
+    checkpoint = choose(order.paths, files, order.request)
+    plan = Plan(checkpoint, _destination(order, checkpoint), remarks=list(checkpoint.remarks))
+    if plan.destination.is_file and plan.destination.path.suffix == ".json":
+        plan.outputs.append(sanitized_file(checkpoint.files[0], plan.destination.path.name))
+        return plan
+    plan.findings = [*checkpoint.findings, *(finding for file in checkpoint.files for finding in file.findings)]
+    if order.to == "torch" and order.takes_everything and _is_lone_torch_file(order, checkpoint):
+        _add_rewritten(plan, order)
+    else:
+        _add_weights(plan, order, files)
+    if not plan.destination.is_file:
+        _add_companions(plan, files)
+    return plan
+
+
+def _is_lone_torch_file(order: Order, checkpoint: Checkpoint) -> bool:
+    return checkpoint.kind in ("torch", "pickle") and locate(order.paths[0])[1] is not None
+
+
+def _destination(order: Order, checkpoint: Checkpoint) -> Destination:
+    is_trainer_file = checkpoint.kind == "trainer-state" or checkpoint.path.endswith(names.TRAINING_ARGS)
+    if order.output is not None:
+        if order.output.suffix == ".json" and is_trainer_file:
+            return Destination(order.output, is_file=True)
+        if checkpoint.kind != "trainer-state":
+            return _chosen_destination(order, order.output)
+    if checkpoint.kind == "trainer-state":
+        raise misuse("-o", "a Trainer state is written as one JSON file", "name it, as in -o state.json")
+    is_one_file = not order.with_state and order.max_shard_size is None
+    is_torch = checkpoint.kind == "torchscript" and locate(order.paths[0])[1] is not None
+    if is_one_file and (is_torch or _is_lone_torch_file(order, checkpoint)):
+        return default_file(checkpoint, order.to)
+    return default_folder(order.paths[0], checkpoint, order.to)
+
+
+def _chosen_destination(order: Order, output: Path) -> Destination:
+    is_file = output.suffix in SUFFIXES[order.to]
+    if not is_file and not output.is_dir() and any(output.suffix in suffixes for suffixes in SUFFIXES.values()):
+        raise misuse("-o", f"{output.name} is not the name of a {order.to} file", "change its suffix, or change --to")
+    if is_file and order.with_state:
+        raise misuse("-o", "--with-state writes several files", "give a folder")
+    return Destination(output, is_file)
+
+
+def _torch_file(plan: Plan, order: Order, name: str, root: Value) -> OutputFile:
+    from ckpt_doctor.converters.torch_writer import TorchFile
+
+    release, _, warnings = choose_release(order.torch)
+    file = TorchFile(name, root, release, plan.checkpoint.path)
+    plan.changes += file.changes
+    plan.findings += warnings
+    return file
+
+
+def _add_rewritten(plan: Plan, order: Order) -> None:
+    """Everything in one torch file, not only its weights."""
+    (file,) = plan.checkpoint.files
+    if file.errors:
+        raise CheckpointError(file.errors[0])
+    name = plan.destination.path.name if plan.destination.is_file else file.source.name
+    plan.outputs.append(_torch_file(plan, order, name, file.root))
+    require_proportionate(plan.outputs[0].size, [file], file.path)
+    plan.tensors = _tensors_in(file.root)
+    plan.findings += plan.checkpoint.faults
+
+
+def _tensors_in(root: Value) -> dict[str, AnyTensor]:
+    return {name: value for name, value in walk(root) if isinstance(value, (Tensor, SpecialTensor))}
+
+
+def _add_weights(plan: Plan, order: Order, files: Files) -> None:
+    checkpoint, reason = plan.checkpoint, plan.checkpoint.undecided
+    # With the state, a file needs no weights, and its several sets are all kept.
+    is_state_only = (
+        order.with_state and not checkpoint.faults and checkpoint.state is not None and not order.request.key
+    )
+    if not (is_state_only and reason and reason.code in ("no-weights", "ambiguous")):
+        checkpoint.require_weights()
+        selected = select(checkpoint, order.selection)
+        plan.tensors, plan.remarks = (
+            selected.tensors,
+            plan.remarks + selected.remarks + _size_hint(plan, order, selected),
+        )
+        plan.left_out = selected.left_out + checkpoint.left_out
+        plan.outputs += _weight_files(plan, order, selected)
+    if order.with_state:
+        from ckpt_doctor.converters.state_files import state_files
+
+        written = {name: tensor for name, tensor in plan.tensors.items() if isinstance(tensor, Tensor)}
+        outputs, remarks = state_files(checkpoint, files, written)
+        plan.outputs, plan.remarks, plan.left_out = plan.outputs + outputs, plan.remarks + remarks, []
+
+
+def _weight_files(plan: Plan, order: Order, selected: Selected) -> list[OutputFile]:
+    checkpoint, destination = plan.checkpoint, plan.destination
+    stem, suffix = _STEMS[order.to]
+    if checkpoint.files[0].source.name.startswith("diffusion_pytorch_model"):
+        stem = "diffusion_pytorch_model"
+    plan.weights_name = (
+        destination.path.name if destination.is_file else f"{'adapter_model' if selected.is_adapter else stem}{suffix}"
+    )
+    if order.to == "safetensors" or any(
+        t.kind == "unsaved" for t in selected.tensors.values() if isinstance(t, SpecialTensor)
+    ):
+        for_safetensors(selected, checkpoint.path)
+    metadata = (checkpoint.files[0].metadata if len(checkpoint.files) == 1 else {}) | selected.dropped_ties
+
+    def make(name: str, tensors: dict[str, Value]) -> OutputFile:
+        if order.to == "torch":
+            return _torch_file(plan, order, name, Ordered(tensors))
+        return SafetensorsFile(name, tensors, metadata)
+
+    # PEFT reads no shards.
+    outputs = sharded(plan.weights_name, selected.tensors, None if selected.is_adapter else order.max_shard_size, make)
+    if destination.is_file and len(outputs) > 1:
+        raise misuse("-o", f"--max-shard-size asks for {len(outputs) - 1} files", "give a folder")
+    return outputs
+
+
+def _size_hint(plan: Plan, order: Order, selected: Selected) -> list[str]:
+    trained, written = plan.checkpoint.training_dtype, main_dtype(selected.tensors)
+    if order.selection.dtype or written != FLOAT32 or trained not in (BFLOAT16, FLOAT16):
+        return []
+    flag = next(flag for flag, dtype in DTYPE_FLAGS.items() if dtype == trained)
+    cure = command("convert", plan.checkpoint.path, "--to", order.to, "--dtype", flag)
+    return [f"these are the fp32 masters of a run in {flag}; for half the size: {cure}"]
+
+
+def _add_companions(plan: Plan, files: Files) -> None:
+    """The config, the tokenizer and Trainer's files, unless the output goes into their own folder."""
+    homes = plan.checkpoint.homes
+    if any(home.identity == str(plan.destination.path.resolve()) for home in homes):
+        return
+    plan.outputs += model_files(homes, main_dtype(plan.tensors), plan.findings)
+    for home in [home for home in homes if home.files.keys() & {names.TRAINER_STATE, names.TRAINING_ARGS}][:1]:
+        outputs, findings = trainer_files(home, files)
+        plan.outputs, plan.findings = plan.outputs + list(outputs), plan.findings + findings
+    if plan.weights_name and not any(output.name.startswith("state/") for output in plan.outputs):
+        plan.left_out += [name for home in homes for name in home.files if _is_resume_state(name)]
+
+
+def _is_resume_state(name: str) -> bool:
+    return bool(names.STATE_FILE.fullmatch(name)) and name != names.TRAINING_ARGS
+
+
+def _plan_restoring(order: Order, files: Files) -> Plan | None:
+    """The output of `--with-state`, back as the files that it was made from."""
+    folder, file = locate(order.paths[0])
+    if folder is None or file is not None or len(order.paths) > 1 or read_manifest(folder) is None:
+        return None
+    from ckpt_doctor.converters.restore import restored_files
+
+    release, _, warnings = choose_release(order.torch)
+    outputs, changes = restored_files(folder, files, release) or ([], [])
+    checkpoint = Checkpoint(folder.path, "saved-state", "saved state", homes=[folder])
+    destination = (
+        _chosen_destination(order, order.output) if order.output else default_folder(folder.path, checkpoint, "torch")
+    )
+    if destination.is_file:
+        if len(outputs) != 1:
+            raise misuse("-o", f"the saved state is of {len(outputs)} files", "give a folder")
+        outputs[0].name = destination.path.name
+    placed = ((output.name, placement) for output in outputs for placement in output.placements())
+    tensors: dict[str, AnyTensor] = {f"{name}:{each.offset}": each.tensor for name, each in placed if each.name != name}
+    return Plan(checkpoint, destination, outputs, tensors=tensors, changes=changes, findings=warnings)
