@@ -11,7 +11,9 @@ TORCH_PAIRS = {
     for module, names in {
         "__builtin__": "xrange unicode basestring long unichr reduce intern",
         "itertools": "izip imap ifilter ifilterfalse izip_longest",
-        "UserDict": "IterableUserDict",
+        "UserDict": "IterableUserDict UserDict",
+        "UserList": "UserList",
+        "UserString": "UserString",
         "exceptions": "StandardError",
     }.items()
     for pair in ((module, name) for name in names.split())

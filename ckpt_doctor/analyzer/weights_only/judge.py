@@ -10,6 +10,7 @@ from ckpt_doctor.analyzer.risk.assessment import Assessment, Risk, Use
 from ckpt_doctor.analyzer.risk.calls import GETATTR, LOAD_FROM_BYTES
 from ckpt_doctor.analyzer.weights_only.demands import Demands
 from ckpt_doctor.analyzer.weights_only.releases import RELEASES, Release
+from ckpt_doctor.analyzer.weights_only.sparse import SPARSE, has_stray_indices
 from ckpt_doctor.analyzer.weights_only.verdict import (
     LOADS,
     NEEDS_ALLOWLIST,
@@ -19,7 +20,7 @@ from ckpt_doctor.analyzer.weights_only.verdict import (
     Verdict,
     verdict_of,
 )
-from ckpt_doctor.core.findings import Finding, error, warning
+from ckpt_doctor.core.findings import Finding, corrupt, error, warning
 from ckpt_doctor.core.text import command, counted, listed, quote
 from ckpt_doctor.loaders.file import File
 from ckpt_doctor.pickles.nodes import Global, Pickle
@@ -112,7 +113,10 @@ class Judge:
             return Verdict(NEEDS_REWRITE, file.torch_refuses)
         if self.release.goes_by_safetensors_suffix and file.source.name.endswith(".safetensors"):
             return Verdict(NEEDS_REWRITE, "it is a pickle, but torch goes by its suffix and reads it as safetensors")
-        return self.case(file).verdict
+        case = self.case(file)
+        if self.release.validates_sparse_indices and SPARSE in case.demands.names and has_stray_indices(file):
+            return Verdict(UNREADABLE, "a sparse tensor has indices outside its shape")
+        return case.verdict
 
     def trusts(self, name: str, case: Case) -> bool:
         """getattr is also trusted if all that it fetches is."""
@@ -135,7 +139,7 @@ class Judge:
 
     def verdict_findings(self, file: File, verdict: Verdict) -> Iterator[Finding]:
         case, torch = self.case(file), self.release.name
-        rewrite = command("convert", file.path, "--to", "torch", "--torch", torch)
+        rewrite = rewrite_help(file.path, self.release)
         if verdict.name == NEEDS_ALLOWLIST:
             known = not any(case.uses[str(name)].risk for name in verdict.needs)
             count = len({str(name) for name in verdict.needs})
@@ -143,15 +147,21 @@ class Judge:
             message = f"weights_only=True refuses {counted(count, 'global')}{familiar}{case.upgrade}"
             help = f"print the code to put before torch.load: {command('allowlist', file.path, '--torch', torch)}"
             if any(_is_never_allowed(name, case) for name in verdict.needs):
-                help = f"no allowlist for it is safe; write a copy that needs none: {rewrite}"
+                help = f"no allowlist for it is safe; {rewrite}"
             yield warning("needs-allowlist", file.path, message, help)
         elif verdict.name == NEEDS_REWRITE and verdict.reason:
             upgrade = case.upgrade if verdict is case.verdict else ""
             message = f"no allowlist makes torch {torch} load it: {verdict.reason}{upgrade}"
-            yield warning("needs-rewrite", file.path, message, f"write a copy that loads as it is: {rewrite}")
+            yield warning("needs-rewrite", file.path, message, rewrite)
+        elif verdict.name == UNREADABLE and verdict.reason:
+            yield corrupt(file.path, verdict.reason).finding
         elif verdict.name == UNDETERMINED and verdict.reason:
             message = f"only running it would show whether torch {torch} loads it: {verdict.reason}"
-            yield error("undetermined", file.path, message, f"write a copy that loads as it is: {rewrite}")
+            yield error("undetermined", file.path, message, rewrite)
+
+
+def rewrite_help(path: str, release: Release) -> str:
+    return f"write a copy that loads as it is: {command('convert', path, '--to', 'torch', '--torch', release.name)}"
 
 
 def _is_never_allowed(name: Global, case: Case) -> bool:

@@ -4,6 +4,7 @@ import builtins
 import os
 import re
 import sys
+from _compat_pickle import PYTHON2_EXCEPTIONS
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ class Release:
     sets_items_of_anything: bool = True
     appends_to_list_subclasses: bool = False
     goes_by_safetensors_suffix: bool = False
-    validates_sparse_indices: bool = False
+    validates_sparse_indices: bool = True
 
     @property
     def name(self) -> str:
@@ -79,7 +80,16 @@ EXCEPTIONS = frozenset(
     if isinstance(kind, type) and issubclass(kind, BaseException)
 )
 _JAGGED = names("torch.nested._internal.nested_tensor.", "NestedTensor _rebuild_njt")
-_FAILURES = EXCEPTIONS | names("traceback.", "StackSummary FrameSummary")
+# The release that registers the exceptions also renames them from how protocol 2 spells them.
+_FAILURES = (
+    EXCEPTIONS
+    | names("traceback.", "StackSummary FrameSummary")
+    | {
+        f"exceptions.{name}"
+        for name in (*PYTHON2_EXCEPTIONS, "StandardError")
+        if name not in ("IOError", "EnvironmentError")
+    }
+)
 
 # What each release changed. A set of names is added if it was absent and removed if it was there.
 _CHANGES: dict[tuple[int, int], dict[str, Any]] = {
@@ -103,7 +113,7 @@ _CHANGES: dict[tuple[int, int], dict[str, Any]] = {
         | names("torch.uint", "1 2 3 4 5 6 7")
         | names("torch.int", "1 2 3 4 5 6 7")
     },
-    (2, 8): {"defaults": {"torch.float4_e2m1fn_x2"}},
+    (2, 8): {"defaults": {"torch.float4_e2m1fn_x2"}, "validates_sparse_indices": False},
     (2, 9): {},
     (2, 10): {"registered": {"torch.distributed._mesh_layout._MeshLayout"}, "sets_items_of_anything": False},
     (2, 11): {},
@@ -132,7 +142,7 @@ def _history() -> list[Release]:
     releases = [_OLDEST]
     for version, changes in _CHANGES.items():
         last = releases[-1]
-        fields = {k: v if isinstance(v, bool) else getattr(last, k) ^ v for k, v in changes.items()}
+        fields: dict[str, Any] = {k: v if isinstance(v, bool) else getattr(last, k) ^ v for k, v in changes.items()}
         releases.append(replace(last, version=version, **fields))
     return releases
 

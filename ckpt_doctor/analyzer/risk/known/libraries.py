@@ -68,7 +68,7 @@ ENTRIES = (
         """,
     ),
     Known(
-        "an enum of transformers, accelerate, TRL or PEFT",
+        "an enum of a Trainer's settings",
         habits.member,
         """
         transformers.trainer_utils: EvaluationStrategy FSDPOption HPSearchBackend HubStrategy IntervalStrategy

@@ -1,0 +1,173 @@
+"""A plan as Python that runs as it stands. Every name in it was checked to be made of plain identifiers."""
+
+import builtins
+from collections.abc import Iterator
+
+from ckpt_doctor.analyzer.allowlist.plan import Plan
+from ckpt_doctor.analyzer.risk.calls import DTYPE_CODES, GETATTR
+from ckpt_doctor.analyzer.risk.known import known
+from ckpt_doctor.analyzer.risk.spelling import importable
+from ckpt_doctor.analyzer.weights_only.releases import Release
+from ckpt_doctor.core.text import counted, printable, quote
+from ckpt_doctor.pickles.nodes import Global
+
+# A bare entry is looked up by the installed object's own name. For these packages that is the file's name too.
+_KEEP_THEIR_NAMES = ("argparse", "collections", "datetime", "deepspeed", "transformers", "accelerate", "omegaconf")
+_VARY_BY_ENVIRONMENT = ("numpy.core.", "numpy._core.", "pathlib.")
+_RESERVED = {*dir(builtins), "torch", "numpy", "checkpoint", "stand_in", "registered_as", "narrow_getattr"}
+
+_STAND_IN = '''
+def stand_in(name, base=object):
+    """An inert class that keeps what the file gives it, under the file's name for the real one."""
+
+    class StandIn(base):
+        def __new__(cls, *args):
+            self = base.__new__(cls)
+            if args:
+                self.args = args
+            return self
+
+        def __init__(self, *args):
+            pass
+
+        def __setstate__(self, state):
+            parts = state if isinstance(state, tuple) and len(state) == 2 else (state,)
+            if not all(part is None or isinstance(part, dict) for part in parts):
+                parts = ({"state": state},)
+            for part in parts:
+                self.__dict__.update(part or {})
+
+    StandIn.__module__, _, StandIn.__name__ = name.rpartition(".")
+    StandIn.__qualname__ = StandIn.__name__
+    return StandIn
+'''
+_REGISTERED_AS = '''
+def registered_as(function, name):
+    """Before torch 2.6, an entry goes by its own name, which may differ from the file's."""
+
+    def wrapper(*args):
+        return function(*args)
+
+    wrapper.__module__, _, wrapper.__name__ = name.rpartition(".")
+    wrapper.__qualname__ = wrapper.__name__
+    return wrapper
+'''
+_NARROW_GETATTR = '''
+def narrow_getattr(owner, name):
+    """The real getattr would let a file reach any object. This one fetches only what these files do."""
+    for kind, attribute in [
+{pairs}
+    ]:
+        if (owner is kind or type(owner) is kind) and name == attribute:
+            return getattr(owner, attribute)
+    raise AttributeError(f"{{name!r}} of {{owner!r}} is not allowlisted")
+'''
+
+
+def python_code(plan: Plan, release: Release, file_count: int, *, around_load_of: str | None = None) -> str:
+    """With `around_load_of`, a `with` block that loads that file, if the release has one."""
+    left_out = "\n".join(_left_out(plan))
+    if not plan.allowed:
+        return (left_out or f"# An allowlist adds nothing for these files under torch {release.name}.") + "\n"
+    module = _Module(plan, release)
+    entries = "".join(f"    {entry}\n" for name in sorted(plan.allowed, key=str) for entry in module.entries(name))
+    if around_load_of is not None and release.has_safe_globals_context:
+        scope = "It holds for every thread of the process until the block ends."
+        load = f'checkpoint = torch.load({around_load_of!a}, map_location="cpu", weights_only=True)'
+        registration = f"with torch.serialization.safe_globals([\n{entries}]):\n    {load}"
+    else:
+        scope = "It affects every torch.load in the process."
+        registration = f"torch.serialization.add_safe_globals([\n{entries}])"
+    definitions = module.definitions()
+    header = f"# For torch {release.name}, checked only for the {counted(file_count, 'file')} given.\n# {scope}\n"
+    sections = [header + module.imports(), *definitions, "\n".join(filter(None, [left_out, registration]))]
+    return ("\n\n\n" if definitions else "\n\n").join(sections) + "\n"
+
+
+def _left_out(plan: Plan) -> Iterator[str]:
+    for name in sorted(plan.untrusted, key=str):
+        yield f"# Unknown, so left out. To let the file call it: --trust {quote(str(name))}"
+    for name in sorted(plan.refused, key=str):
+        yield f"# Left out ({plan.refused[name]}): {printable(str(name)[:200])}"
+
+
+class _Module:
+    """Gives each global a variable, and gathers the imports and helpers that the entries turn out to need."""
+
+    def __init__(self, plan: Plan, release: Release) -> None:
+        self._plan, self._release = plan, release
+        self._variables: dict[Global, str] = {}
+        self._taken = set(_RESERVED)
+        self._imports: dict[str, list[str]] = {}
+        self._assignments: list[str] = []
+        self._needs_numpy = self._needs_wrapper = False
+
+    def entries(self, name: Global) -> Iterator[str]:
+        entry = None if name in self._plan.stand_ins else known(name)
+        value = "narrow_getattr" if name == GETATTR else self._value(name)
+        remark = f"  # {entry.about}" if entry else ""
+        own_name = entry and (name.module.partition(".")[0] in _KEEP_THEIR_NAMES or ".nn.modules." in name.module)
+        if name in self._plan.stand_ins or own_name:
+            yield f"{value},{remark}"
+        elif self._release.has_named_entries:
+            yield f'({value}, "{name}"),{remark}'
+        elif name == GETATTR or (entry and str(name).startswith(_VARY_BY_ENVIRONMENT)):
+            self._needs_wrapper = True
+            yield f'registered_as({value}, "{name}"),{remark}'
+        else:
+            yield f"{value},{remark}"
+
+    def definitions(self) -> list[str]:
+        lookups = sorted(self._plan.lookups, key=str)
+        pairs = [f'        ({self._value(lookup.owner)}, "{lookup.attribute}"),' for lookup in lookups]
+        for lookup in lookups:
+            if self._root(lookup.owner) in self._plan.stand_ins:
+                self._assignments.append(f'{self._value(lookup.result)} = stand_in("{lookup.result}")')
+        parts = (
+            _STAND_IN if self._plan.stand_ins else "",
+            _REGISTERED_AS if self._needs_wrapper else "",
+            _NARROW_GETATTR.format(pairs="\n".join(pairs)) if pairs else "",
+            "\n".join(self._assignments),
+        )
+        return [part.strip() for part in parts if part]
+
+    def imports(self) -> str:
+        lines = ["import numpy"] * self._needs_numpy + ["import torch"]
+        lines += [f"from {module} import {', '.join(names)}" for module, names in sorted(self._imports.items())]
+        return "\n".join(lines)
+
+    @staticmethod
+    def _root(name: Global) -> Global:
+        return Global(name.module, name.name.partition(".")[0])
+
+    def _value(self, name: Global) -> str:
+        if name in DTYPE_CODES:  # numpy.dtypes came only with numpy 1.25.
+            self._needs_numpy = True
+            return f'type(numpy.dtype("{DTYPE_CODES[name]}"))'
+        root = self._root(name)
+        source = root if root in self._plan.stand_ins else _source_of(root)
+        if source not in self._variables:
+            self._variables[source] = self._define(source)
+        return self._variables[source] + name.name[len(root.name) :]
+
+    def _define(self, name: Global) -> str:
+        base = self._plan.stand_ins.get(name)
+        if name.module == "builtins" and not base:
+            return name.name
+        # Inside a class, Python would mangle a name that starts with two underscores.
+        variable = stem = name.name[1:] if name.name.startswith("__") else name.name
+        while variable in self._taken or variable.startswith("__"):
+            variable = f"{stem.strip('_') or 'name'}_{len(self._taken)}" if variable == stem else f"{variable}_"
+        self._taken.add(variable)
+        if base:
+            self._assignments.append(f'{variable} = stand_in("{name}"{"" if base == "object" else ", " + base})')
+        else:
+            alias = "" if variable == name.name else f" as {variable}"
+            self._imports.setdefault(name.module, []).append(name.name + alias)
+        return variable
+
+
+def _source_of(name: Global) -> Global:
+    source = importable(name)
+    # The real WindowsPath cannot be created on Linux or macOS.
+    return Global("pathlib", "PureWindowsPath") if source == Global("pathlib", "WindowsPath") else source
