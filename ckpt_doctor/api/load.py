@@ -24,7 +24,7 @@ def load(path: PathLike, *, limits: Mapping[str, int] | None = None) -> Any:
 
     An object of any other class than torch's, numpy's and Python's plain data becomes an inert stand-in with the
     same attributes. A folder gives a dict by relative file name, in which Hub shards are joined into one entry.
-    The output of `convert --with-state` gives what its original would.
+    The output of `convert --with-state` gives the original files so, or the tree itself if there was only one.
 
         state = ckpt_doctor.load("checkpoint-500")
         optimizer.load_state_dict(state["optimizer.pt"])

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from ckpt_doctor.analyzer.checks.expansion import require_proportionate
 from ckpt_doctor.converters.outputs import OutputFile, SmallFile
 from ckpt_doctor.converters.state_storages import StateStorages, WrittenWeights
 from ckpt_doctor.converters.state_tree import TreeEncoder
@@ -17,10 +18,13 @@ from ckpt_doctor.loaders import names
 from ckpt_doctor.loaders.checkpoint import Checkpoint
 from ckpt_doctor.loaders.contents import joined_root, whole_root, whole_state
 from ckpt_doctor.loaders.discovery import Candidate
+from ckpt_doctor.loaders.file import File
 from ckpt_doctor.loaders.formats import Files
 from ckpt_doctor.loaders.json_files import read_small
 from ckpt_doctor.loaders.saved_state import FORMAT, FORMAT_VERSION, MANIFEST, STATE, TENSORS_SUFFIX, TREE_SUFFIX
 
+_CONFIG = "config.json"
+"""The output's copy names the dtype of the output's weights, which need not be the original's."""
 _FSDP_MODEL = re.compile(r"pytorch_model_fsdp(?:_.*|\.bin)?")
 _BESIDE_THE_WEIGHTS = (names.STATE_FILE, names.MODEL_FILE, names.HUB_SHARD, names.HUB_INDEX, _FSDP_MODEL)
 
@@ -39,6 +43,7 @@ def state_files(checkpoint: Checkpoint, files: Files, written: dict[str, Tensor]
         outputs.append(SmallFile(f"{STATE}/{name}{TREE_SUFFIX}", tree.json()))
         if tree.redacted:
             remarks.append(f"{name}: {counted(len(tree.redacted), 'secret')} redacted, at {listed(tree.redacted)}")
+    require_proportionate(sum(output.size for output in outputs), originals.files, checkpoint.path)
     manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "files": originals.kinds, "texts": originals.texts}
     return [*outputs, SmallFile.of_json(f"{STATE}/{MANIFEST}", manifest)], remarks
 
@@ -51,6 +56,7 @@ class _Originals:
         self.kinds: dict[str, dict[str, object]] = {}
         self.texts: dict[str, str] = {}
         self.remarks: list[str] = []
+        self.files = set(checkpoint.files)
         self._checkpoint, self._files = checkpoint, files
         self._own = {_place(file.source): file for file in checkpoint.files}
         self._unseen = dict(self._own)
@@ -64,7 +70,7 @@ class _Originals:
 
     def _take_home(self, home: Folder) -> None:
         for name, source in _listed(home):
-            if _is_beside_the_weights(name) and not names.DCP_FILE.fullmatch(name):
+            if name == _CONFIG or (_is_beside_the_weights(name) and not names.DCP_FILE.fullmatch(name)):
                 self._take(name, source)
         for name, folder in home.folders.items():
             is_own = any(_place(source) in self._own for source in folder.files.values())
@@ -73,6 +79,7 @@ class _Originals:
 
     def _take_folder(self, name: str, folder: Folder, is_own: bool) -> None:
         if sources := {inner: source for inner, source in _listed(folder) if names.DCP_FILE.fullmatch(inner)}:
+            self.files.update(File(source, "dcp-data") for source in sources.values() if not is_own)
             candidate = Candidate("dcp", folder.path, [folder], sources)
             self._take_dcp(name, self._own_dcp() if is_own else joined_root(candidate, self._files))
             return
@@ -92,10 +99,11 @@ class _Originals:
 
     def _take(self, name: str, source: Source) -> None:
         self._unseen.pop(_place(source), None)
-        if names.HUB_INDEX.fullmatch(source.name):
+        if name == _CONFIG or names.HUB_INDEX.fullmatch(source.name):
             self.texts[name] = read_small(source).decode(errors="replace")
         elif name not in self.roots:  # Every node of a run may hold a copy.
             file = self._own.get(_place(source)) or self._files.load(source)
+            self.files.add(file)
             self.roots[name], self.kinds[name] = whole_root(file), {"format": "torch"}
             if file.format == "safetensors":
                 self.kinds[name] = {"format": "safetensors", "metadata": file.metadata}

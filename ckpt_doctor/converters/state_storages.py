@@ -57,7 +57,7 @@ class StateStorages:
 
     def _parts(self, buffer: Tensor, storage: Storage | None, label: str, user: Tensor) -> Iterator[dict[str, Any]]:
         name = f"{len(self.entries)}:{label}"
-        if storage in self._weights.copies and storage is not None:
+        if storage is not None and storage in self._weights.copies:
             yield from self._around_weights(storage, name)
         elif buffer.identity in self._weights.names:
             yield _part("weights", self._weights.names[buffer.identity], 0, buffer.nbytes)
@@ -69,7 +69,8 @@ class StateStorages:
         """What lies between the weights, such as ZeRO's padding, is kept as one tensor."""
         gaps: list[Run] = []
         done = kept = 0
-        for copy in [*sorted(self._weights.copies[storage]), _Copy(storage.size, 0, "", 0)]:
+        copies = sorted(self._weights.copies[storage], key=lambda copy: copy.offset)
+        for copy in [*copies, _Copy(storage.size, 0, "", 0)]:
             if (gap := copy.offset - done) > 0:
                 gaps.append(Run(storage, done, gap, kept))
                 yield _part("state", name, kept, gap)

@@ -84,6 +84,7 @@ def _metadata(kind: Any, path: str) -> dict[str, str] | None:
 class _StateReader:
     def __init__(self, folder: Folder, files: Files) -> None:
         self._folder, self._files = folder, files
+        self._sizes: dict[str, int] = {}
 
     def root(self, name: str) -> Value:
         source = self._find(name + TREE_SUFFIX)
@@ -92,7 +93,9 @@ class _StateReader:
         try:
             with collector_paused():
                 tree = json.loads(source.read(0, source.size))
-                storages = [self._storage(entry, name, source.path) for entry in tree["storages"]]
+                storages = [self._storage(entry, name) for entry in tree["storages"]]
+                if sum(storage.size for storage in storages) > limit("expansion") * sum(self._sizes.values()):
+                    raise over_limit("expansion", source.path, "its storages repeat the same bytes")
                 return TreeDecoder(tree["objects"], storages, source.path).root(tree["root"])
         except (ValueError, TypeError, LookupError, RecursionError) as failure:
             message = f"it does not follow format_version {FORMAT_VERSION}: {failure!r:.200}"
@@ -109,15 +112,13 @@ class _StateReader:
             path = self._folder.join(f"{STATE}/{name}")
             raise refusal("missing-file", path, "the saved state needs this file", _AGAIN) from None
 
-    def _storage(self, entry: Any, owner: str, path: str) -> Storage:
+    def _storage(self, entry: Any, owner: str) -> Storage:
         match entry:
             case {"name": str(name), "crc32": int(crc), "parts": list(parts)}:
                 extents = [self._extent(part, owner) for part in parts]
                 # A changed byte is blamed on the file that holds it, where only one does.
                 holders = {extent.source.path for extent in extents}
                 joined = Joined(holders.pop() if len(holders) == 1 else self._folder.path, extents)
-                if joined.size > limit("expansion") * sum({e.source.path: e.source.size for e in extents}.values()):
-                    raise over_limit("expansion", path, f"the storage of {name} repeats the same bytes")
                 return Storage(joined, 0, joined.size, f"{name or 'the tensor'} of {owner}", crc)
         raise ValueError("a malformed storage")
 
@@ -149,4 +150,5 @@ class _StateReader:
             raise CheckpointError(file.errors[0])
         if file.format != "safetensors":
             raise refusal("corrupt", source.path, "it is no safetensors file", _AGAIN)
+        self._sizes[source.path] = source.size
         return file.root  # type: ignore[no-any-return]
