@@ -10,7 +10,7 @@ from ckpt_doctor.core.tensors import Tensor
 from ckpt_doctor.core.trees import collector_paused
 from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
 from ckpt_doctor.loaders.dcp import DistributedCheckpoint
-from ckpt_doctor.loaders.deepspeed.load import ZeroCheckpoint
+from ckpt_doctor.loaders.deepspeed.checkpoint import ZeroCheckpoint
 from ckpt_doctor.loaders.discovery import Candidate
 from ckpt_doctor.loaders.formats import Files
 from ckpt_doctor.loaders.layouts import load_checkpoint

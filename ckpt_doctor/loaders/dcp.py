@@ -1,5 +1,6 @@
 """A torch distributed checkpoint: `.metadata` and the `.distcp` files that hold its items."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -21,6 +22,8 @@ from ckpt_doctor.loaders.formats import Files
 from ckpt_doctor.loaders.torch_zip import load_zip
 from ckpt_doctor.loaders.weights import take_weights
 
+_RANK_IN_NAME = re.compile(r"__([0-9]{1,9})[_.]")
+_FETCH = "fetch it from the node that wrote it, or give that node's folder as a further PATH"
 _OTHER_SAVE = "it is from another save than .metadata: use files from one and the same save"
 
 
@@ -69,15 +72,27 @@ def load_dcp(candidate: Candidate, files: Files, request: Request) -> Distribute
             help = "fetch it from that node, or use an earlier checkpoint"
             raise refusal("missing-file", f"{candidate.path}/{names.DCP_METADATA}", message, help)
         joint = [file for file in metadata if file.source.name == names.DCP_METADATA]
+        if not joint:
+            _require_metadata_of_each_rank(candidate)
         _Reader(checkpoint, data, files, metadata[0].path).read(read_entries(joint or metadata), request)
     except CheckpointError as failure:
         checkpoint.give_up(failure.finding)
     return checkpoint
 
 
+def _require_metadata_of_each_rank(candidate: Candidate) -> None:
+    """Saved with `use_collectives=False`, each rank describes only its own files."""
+    ranks = {int(match[1]) for name in candidate.sources if (match := _RANK_IN_NAME.match(name))}
+    for rank in sorted(ranks | set(range(len(ranks)))):
+        if f"__{rank}.metadata" not in candidate.sources:
+            message = f"it is missing, so nothing describes what rank {rank} saved"
+            raise refusal("missing-file", f"{candidate.path}/__{rank}.metadata", message, _FETCH)
+
+
 class _Reader:
     def __init__(self, checkpoint: DistributedCheckpoint, data: dict[str, File], files: Files, path: str) -> None:
         self._checkpoint, self._data, self._files, self._metadata_path = checkpoint, data, files, path
+        self._is_covered = True
 
     def read(self, entries: dict[str, Entry], request: Request) -> None:
         checkpoint = self._checkpoint
@@ -105,16 +120,16 @@ class _Reader:
             if file.source.size < (end := max(item.offset + item.length for item in inside)):
                 message = f"the file has {file.source.size:,} bytes, but .metadata describes {end:,}"
                 file.findings.append(error("truncated", file.path, message, "copy the file again"))
+        replicas = {item.file for entry in entries.values() for item in entry.replicas}
         for name, file in self._data.items():
-            if name not in items and file.source.size > 1 << 16:
+            if name not in items and name not in replicas and file.source.size > 1 << 16:
                 message = ".metadata does not mention this file, so it is left from another save"
                 file.findings.append(warning("unfinished-save", file.path, message, "move it away"))
 
     def _missing(self, name: str) -> Finding:
         if "/" in name:
             return corrupt(self._metadata_path, f"it names {name}, which is not a file in its own folder").finding
-        help = "fetch it from the node that wrote it, or give that node's folder as a further PATH"
-        return error("missing-file", f"{self._checkpoint.path}/{name}", ".metadata lists it, but it is missing", help)
+        return error("missing-file", f"{self._checkpoint.path}/{name}", ".metadata lists it, but it is missing", _FETCH)
 
     def _open(self, item: Item) -> File:
         if item.file not in self._data:
@@ -141,7 +156,9 @@ class _Reader:
 
     def _value(self, name: str, entry: Entry) -> Value:
         if entry.dtype is not None:
-            if fault := coverage_fault(entry.shape, list(entry.items)):
+            fault = coverage_fault(entry.shape, list(entry.items))
+            if fault and self._is_covered:  # One lost rank leaves holes in nearly every tensor.
+                self._is_covered = False
                 self._checkpoint.findings.append(self._uncovered(name, fault).finding)
             return Tensor(entry.dtype, entry.shape, _LazyPieces(partial(self._pieces, name, entry, fault)), entry.dtype)
         try:
@@ -151,6 +168,9 @@ class _Reader:
             return None
 
     def _uncovered(self, name: str, fault: str) -> CheckpointError:
+        if fault.startswith("has holes") and not self._metadata_path.endswith(f"/{names.DCP_METADATA}"):
+            message = f"the files of its last ranks are missing: {name} {fault}"
+            return refusal("missing-file", self._checkpoint.path, message, _FETCH)
         return corrupt(self._metadata_path, f"{name} {fault}")
 
     def _pieces(self, name: str, entry: Entry, fault: str | None) -> list[Box]:

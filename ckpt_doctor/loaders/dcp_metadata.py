@@ -28,6 +28,8 @@ class Entry:
     """None for anything but a tensor."""
     shape: Shape = ()
     items: dict[Chunk, Item] = field(default_factory=dict)
+    replicas: list[Item] = field(default_factory=list)
+    """Further copies of those items, which ranks write when they do not agree beforehand on who writes what."""
 
 
 def read_entries(files: list[File]) -> dict[str, Entry]:
@@ -49,6 +51,8 @@ def read_entries(files: list[File]) -> dict[str, Entry]:
             if (known.dtype, known.shape) != (entry.dtype, entry.shape):
                 message = f"it gives {name} another dtype or shape than {files[0].source.name} does"
                 raise refusal("mixed-shards", file.path, message, "use files from one and the same save")
+            if known is not entry:
+                known.replicas += [item for chunk, item in entry.items.items() if chunk in known.items]
             known.items = entry.items | known.items
     return entries
 

@@ -3,18 +3,19 @@
 from collections import Counter
 
 from ckpt_doctor.core.findings import CheckpointError, error, refusal
+from ckpt_doctor.core.peeking import peek, sample_places
 from ckpt_doctor.core.tensors import AnyTensor, Tensor
 from ckpt_doctor.core.text import counted, fold_numbers, listed
 from ckpt_doctor.loaders import names
 from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
 from ckpt_doctor.loaders.discovery import Candidate
-from ckpt_doctor.loaders.dtensors import is_dtensor, join, part_of
+from ckpt_doctor.loaders.dtensors import SAME_SAVE, Share, join, sharding_class, shares_of
 from ckpt_doctor.loaders.file import File
 from ckpt_doctor.loaders.formats import Files
 from ckpt_doctor.loaders.weights import take_weights
 
 _MOST_RANKS = 1 << 20
-_SAME_SAVE = "replace it with the file of this rank from the same save"
+_COMPARED_TENSORS = 4
 
 
 def load_dtensor_ranks(candidate: Candidate, files: Files, request: Request) -> Checkpoint:
@@ -62,44 +63,64 @@ def _merge(checkpoint: Checkpoint, ranks: list[Checkpoint], request: Request) ->
             return
         if rank.step != ranks[0].step:
             message = f"it is from step {rank.step}, and rank 0 from step {ranks[0].step}"
-            raise refusal("mixed-shards", rank.path, message, _SAME_SAVE)
+            raise refusal("mixed-shards", rank.path, message, SAME_SAVE)
     checkpoint.step, checkpoint.key, checkpoint.left_out = ranks[0].step, ranks[0].key, ranks[0].left_out
-    is_sharded = any(is_dtensor(tensor) for tensor in ranks[0].weights.values())
+    is_sharded = any(map(sharding_class, ranks[0].weights.values()))
     joined: dict[object, AnyTensor] = {}
+    shares: dict[str, list[Share]] = {}
     for name in dict.fromkeys(name for rank in ranks for name in rank.weights):
         holders = {number: rank for number, rank in enumerate(ranks) if name in rank.weights}
-        tensor = _joined(name, holders) if is_sharded else _replicated(name, holders)
+        tensor = _joined(name, holders, shares) if is_sharded else _replicated(name, holders)
         # Tied names are joined apart, from the same pieces.
         pieces = (tensor.shape, *tensor.pieces) if isinstance(tensor, Tensor) and tensor.numel else name
         checkpoint.weights[name] = joined.setdefault(pieces, tensor)
+    for name in sorted(shares, key=lambda name: -checkpoint.weights[name].numel)[:_COMPARED_TENSORS]:
+        _require_equal_replicas(name, shares[name])
 
 
-def _joined(name: str, holders: dict[int, Checkpoint]) -> AnyTensor:
-    whole = next(iter(holders.values())).weights[name]
-    parts = []
-    for number, rank in holders.items():
-        tensor = rank.weights[name]
-        if (tensor.dtype, tensor.shape, is_dtensor(tensor)) != (whole.dtype, whole.shape, is_dtensor(whole)):
-            raise refusal("mixed-shards", rank.path, f"its {name} has another dtype or shape than rank 0's", _SAME_SAVE)
-        if is_dtensor(tensor) and (part := part_of(name, tensor, rank.path)):
-            if part.rank not in (None, number):
-                raise refusal("mixed-shards", rank.path, f"it was saved by rank {part.rank}, not {number}", _SAME_SAVE)
-            parts.append(part)
-    return join(name, whole, parts) if is_dtensor(whole) else whole
+def _joined(name: str, holders: dict[int, Checkpoint], shares: dict[str, list[Share]]) -> AnyTensor:
+    """Also adds the tensor's shares to `shares`. A plain tensor among sharded ones is a buffer, and rank 0's counts."""
+    tensors = {number: (rank.path, rank.weights[name]) for number, rank in holders.items()}
+    whole = tensors[min(tensors)][1]
+    for path, tensor in tensors.values():
+        if (tensor.dtype, tensor.shape, sharding_class(tensor)) != (whole.dtype, whole.shape, sharding_class(whole)):
+            raise refusal("mixed-shards", path, f"its {name} has another dtype or shape than rank 0's", SAME_SAVE)
+    if not sharding_class(whole):
+        return whole
+    shares[name] = shares_of(name, tensors)
+    return join(name, whole, shares[name], tensors[max(tensors)][0])
+
+
+def _require_equal_replicas(name: str, shares: list[Share]) -> None:
+    """Under HSDP, the ranks that hold one shard get the same gradients. No such file records its step."""
+    replicas: dict[object, list[Share]] = {}
+    for share in shares:
+        replicas.setdefault(share.chunk, []).append(share)
+    # A tensor that is not sharded at all may drift apart under tensor parallelism.
+    for alike in (alike for alike in replicas.values() if len(alike) > 1 and len(replicas) > 1):
+        samples = {
+            share.path: repr([peek(share.local, *place) for place in sample_places(0, share.local.numel)])
+            for share in alike
+        }
+        if len(votes := Counter(samples.values())) > 1:
+            odd = min(reversed(samples), key=lambda path: votes[samples[path]])
+            other = next(path for path in samples if samples[path] != samples[odd]).rpartition("/")[2]
+            message = f"it and {other} hold the same shard of {name} with other values, so one is from another save"
+            raise refusal("mixed-shards", odd, message, SAME_SAVE)
 
 
 def _replicated(name: str, holders: dict[int, Checkpoint]) -> AnyTensor:
     """Without DTensors nothing records a placement, so one rank's tensor may stand only for equal ones."""
     first, *others = (rank.weights[name] for rank in holders.values())
-    if isinstance(first, Tensor):
-        crc = first.pieces[0].storage.crc
-        if (
-            not all(
-                isinstance(t, Tensor) and t.shape == first.shape and t.pieces[0].storage.crc == crc != 0 for t in others
-            )
-            and first.numel
-        ):
-            message = f"the ranks hold different values of {name}, and nothing records how they fit together"
-            help = "load the ranks with the code that saved them, and save a full state_dict"
-            raise refusal("unsupported-layout", holders[min(holders)].path, message, help)
+    if isinstance(first, Tensor) and first.numel and not all(_has_same_bytes(first, other) for other in others):
+        message = f"the ranks hold different values of {name}, and nothing records how they fit together"
+        help = "load the ranks with the code that saved them, and save a full state_dict"
+        raise refusal("unsupported-layout", holders[min(holders)].path, message, help)
     return first
+
+
+def _has_same_bytes(first: Tensor, other: AnyTensor) -> bool:
+    if not isinstance(other, Tensor) or other.shape != first.shape:
+        return False
+    mine, theirs = first.pieces[0], other.pieces[0]
+    return mine.storage.crc == theirs.storage.crc != 0 and mine.offset == theirs.offset

@@ -1,5 +1,7 @@
 """Small models under real DeepSpeed. Everything here runs inside a rank of `run_ranks`."""
 
+from functools import partial
+
 import torch
 from torch import nn
 
@@ -77,9 +79,9 @@ def start_engine(model, *, zero, dtype="bf16", groups=three_groups, optimizer="A
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }
-    # torch's own optimizers need no compiler.
-    inner = getattr(torch.optim, optimizer)(groups(model), lr=1e-2)
-    return deepspeed.initialize(model=model, optimizer=inner, config=defaults | config)[0]
+    inner = partial(getattr(torch.optim, optimizer), lr=1e-2)  # torch's own optimizers need no compiler.
+    parameters = groups(model) if groups else None
+    return deepspeed.initialize(model=model, model_parameters=parameters, optimizer=inner, config=defaults | config)[0]
 
 
 def take_steps(engine, count):

@@ -62,11 +62,11 @@ def make_trainer(output, *, zero=None, tensor_from_step=None, callbacks=(), tied
     )
 
 
-def tiny_llama(*, tied=False, seed=0):
+def tiny_llama(*, tied=False, seed=0, intermediate_size=11):
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     torch.manual_seed(seed)
-    sizes = {"vocab_size": 37, "hidden_size": 8, "intermediate_size": 11, "num_attention_heads": 2}
+    sizes = {"vocab_size": 37, "hidden_size": 8, "intermediate_size": intermediate_size, "num_attention_heads": 2}
     return AutoModelForCausalLM.from_config(LlamaConfig(**sizes, num_hidden_layers=2, tie_word_embeddings=tied))
 
 

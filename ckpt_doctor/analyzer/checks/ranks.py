@@ -30,9 +30,12 @@ def check_duplicates(checkpoint: Checkpoint) -> Iterator[Finding]:
         if isinstance(tensor, Tensor) and len(tensor.pieces) > 1:
             for piece in tensor.pieces:
                 shares.setdefault(piece.storage.source.path, {})[piece.storage] = tensor
-    alike: dict[tuple[tuple[int, int], ...], list[str]] = {}
+    alike: dict[tuple[object, ...], list[str]] = {}
+    # DCP writes tied weights once under each name, maybe to two files, so there only shares of one tensor count.
+    per_tensor = checkpoint.kind == "dcp"
     for path, storages in shares.items():
-        alike.setdefault(tuple((storage.size, storage.crc) for storage in storages), []).append(path)
+        marks = tuple((storage.size, storage.crc, per_tensor and id(tensor)) for storage, tensor in storages.items())
+        alike.setdefault(marks, []).append(path)
     for paths in (paths for paths in alike.values() if len(paths) > 1):
         first_with: dict[str, str] = {}
         for path in paths:

@@ -7,7 +7,7 @@ from ckpt_doctor.analyzer.checks.ranks import SAME_SAVE
 from ckpt_doctor.core.findings import Finding, error
 from ckpt_doctor.core.peeking import rounds_to
 from ckpt_doctor.core.tensors import Run, Tensor
-from ckpt_doctor.loaders.deepspeed.load import ZeroCheckpoint
+from ckpt_doctor.loaders.deepspeed.checkpoint import ZeroCheckpoint
 
 _SAMPLED_TENSORS = 4
 

@@ -1,7 +1,10 @@
 """The state_dict in the training dtype: `module`, and the files of experts and pipeline layers."""
 
+from itertools import pairwise
+
 from ckpt_doctor.core.findings import CheckpointError, Finding
 from ckpt_doctor.core.tensors import AnyTensor
+from ckpt_doctor.core.text import listed
 from ckpt_doctor.loaders.deepspeed.records import ModelStates
 from ckpt_doctor.loaders.deepspeed.tag import Tag
 from ckpt_doctor.loaders.file import File
@@ -41,3 +44,12 @@ def missing_layers(tag: Tag, models: list[ModelStates]) -> Finding | None:
     if not absent and not tag.layers:
         absent = ["layer_00-model_states.pt"]
     return tag.missing(absent, "the weights of a pipeline layer") if absent else None
+
+
+def skipped_layers(tag: Tag) -> list[str]:
+    """A remark on gaps in the layer numbers. Nothing records a frozen or tied layer, or any layer without ZeRO."""
+    present = sorted(tag.layers)
+    after = [later for earlier, later in pairwise([-1, *present]) if later > earlier + 1]
+    if not after:
+        return []
+    return [f"layer numbers skip before {listed(after)}: a function has no file, but check that none was lost"]

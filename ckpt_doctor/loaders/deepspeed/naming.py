@@ -46,21 +46,22 @@ def _may_be_tied(copy: AnyTensor, owner: AnyTensor, stage: int) -> bool:
     return copy.shape == owner.shape and (stage == 3 or copy.numel > 0)
 
 
-def tied_layer_names(copies: dict[str, AnyTensor], masters: dict[str, Tensor], buffers: set[str]) -> dict[str, str]:
+def tied_layer_masters(copies: dict[str, AnyTensor], stages: list[dict[str, Tensor]]) -> dict[str, tuple[str, Tensor]]:
     """No file maps a pipeline's `tied_modules.<key>` to layer indices, so the values have to tell."""
+    # Only the `tied_weight_attr` is the same in all stages: a tied layer's bias is often each stage's own.
+    tied = [(name, master) for stage in stages for name, master in stage.items() if name.startswith(TIED_LAYERS)]
     found = {}
-    tied = {name: master for name, master in masters.items() if name.startswith(TIED_LAYERS)}
     for name, copy in copies.items():
-        if name in masters or name in buffers or not isinstance(copy, Tensor):
+        if not isinstance(copy, Tensor):
             continue
         inner = name.partition(".")[2]
         matches = [
-            key
-            for key, master in tied.items()
+            (key, master)
+            for key, master in tied
             if key.split(".", 2)[-1] == inner and master.shape == copy.shape and rounds_to(master, copy)
         ]
-        if len(matches) > 1:
-            message = f"{name} equals both {matches[0]} and {matches[1]} in 16 bits, so its master cannot be told"
+        if len(keys := sorted({key for key, _ in matches})) > 1:
+            message = f"{name} equals both {keys[0]} and {keys[1]} in 16 bits, so its master cannot be told"
             path = copy.pieces[0].storage.source.path
             raise refusal("ambiguous", path, message, "take the 16-bit copy with --weights module")
         if matches:

@@ -43,28 +43,31 @@ def read_optimizers(tag: Tag, mp: int, world_size: int | None, faults: list[Find
     return list(records.values())
 
 
-def check_model_files(tag: Tag, model: ModelStates, world_size: int) -> list[Finding]:
+def check_model_files(tag: Tag, model: ModelStates, optimizers: list[OptimizerStates]) -> list[Finding]:
     """Stage 3 has a model file per rank."""
-    files = tag.models[0]
+    files, world_size = tag.models[0], len(optimizers)
     findings = [finding for file in files.values() for finding in file.errors]
     if absent := [tag.model_name(0, rank) for rank in range(world_size) if rank not in files]:
         findings.append(tag.missing(absent, "a share of the frozen weights" if model.frozen else "state for resuming"))
-    expected = model.count("global_steps"), model.count("dp_world_size")
-    facts: dict[int, tuple[int | None, int | None]] = {}
+    by_pickle: dict[int, ModelStates] = {}
+    records = {}
     for rank, file in files.items():
-        if file.errors or not file.pickles:
-            continue
-        if id(file.pickles[0]) not in facts:
-            record = read_each({rank: file}, ModelStates.of, findings).get(rank, model)
-            facts[id(file.pickles[0])] = record.count("global_steps"), record.count("dp_world_size")
-        step, ranks = facts[id(file.pickles[0])]
-        if (step, ranks) != expected or rank >= world_size:
-            message = (
-                f"it is rank {rank} of {ranks} at step {step}, "
-                f"but {model.file.source.name} has {expected[1]} ranks at step {expected[0]}"
-            )
-            findings.append(error("mixed-shards", file.path, message, _OTHER_SAVE))
+        if file.pickles and not file.errors:
+            if id(file.pickles[0]) not in by_pickle:
+                by_pickle[id(file.pickles[0])] = read_each({rank: file}, ModelStates.of, findings).get(rank, model)
+            records[rank] = by_pickle[id(file.pickles[0])]
+    # The odd file may be rank 0's, so the optimizer's counter and then the majority say which save this is.
+    votes, step = Counter(map(_save_of, records.values())), optimizers[0].step
+    right = max(records.values(), key=lambda r: (r.optimizer_steps == step, votes[_save_of(r)]), default=model)
+    for rank, record in records.items():
+        if _save_of(record) != _save_of(right) or rank >= world_size:
+            message = f"it is rank {rank} of {_save_of(record)}, but {right.file.source.name} has {_save_of(right)}"
+            findings.append(error("mixed-shards", files[rank].path, message, _OTHER_SAVE))
     return findings
+
+
+def _save_of(model: ModelStates) -> str:
+    return f"{model.count('dp_world_size')} ranks at step {model.count('global_steps')}"
 
 
 def merge_frozen(tag: Tag, model: ModelStates) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from ckpt_doctor.loaders.file import File
 from ckpt_doctor.loaders.tensor_calls import is_shape
 
 _MOST_RANKS = 1 << 20
+_BATCH_SETTINGS = ("train_batch_size", "gradient_accumulation_steps")
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,6 +52,11 @@ class ModelStates:
         if size is not None and not 0 < size <= _MOST_RANKS:
             raise corrupt(self.file.path, f"{key} is {size:,}")
         return size
+
+    @property
+    def optimizer_steps(self) -> int | None:
+        steps = self.count("global_steps")
+        return None if steps is None else steps - (self.count("skipped_steps") or 0)
 
     @property
     def experts_per_layer(self) -> list[int]:
@@ -113,7 +119,9 @@ class OptimizerStates:
     def settings(self) -> dict[str, str]:
         """What is the same on all ranks of one save."""
         rates = [str(as_number(_dict(group).get("lr")))[:30] for group in self._inner()[1]]
+        config = _dict(self.file.root.get("ds_config"))
         return {
+            **{key: str(as_count(config.get(key))) for key in _BATCH_SETTINGS},
             "ZeRO stage": str(self.stage),
             "DeepSpeed release": key_text(self.file.root.get("ds_version")),
             "learning rate": ", ".join(rates),
