@@ -1,0 +1,142 @@
+"""What `show` prints. It is not exported: a script has `open_checkpoint` and `load`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckpt_doctor.analyzer.choice import choose
+from ckpt_doctor.analyzer.examination import Examination, examine
+from ckpt_doctor.analyzer.history import TrainerReport, trainer_report
+from ckpt_doctor.analyzer.inventory import TensorReport, inventory
+from ckpt_doctor.analyzer.overview import ByteShares, Save, SaveReport, byte_shares, saves_in
+from ckpt_doctor.analyzer.report import SCHEMA_VERSION
+from ckpt_doctor.analyzer.subtree import subtree
+from ckpt_doctor.converters.outline import outline
+from ckpt_doctor.core.findings import CheckpointError, Finding, Severity
+from ckpt_doctor.core.limits import applying
+from ckpt_doctor.core.parallel import Progress
+from ckpt_doctor.core.values import Value, children, key_text
+from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
+from ckpt_doctor.loaders.formats import Files
+from ckpt_doctor.loaders.weights import is_module
+
+_DEPTH_IN_PASSING, _DEPTH_ALONE, _DEPTH_UNDER_KEY = 1, 2, 3
+
+
+@dataclass(frozen=True)
+class ShowReport:
+    schema_version: int
+    path: str
+    """Of the checkpoint that is shown, which in a run is the one that `convert` would take."""
+    kind: str
+    description: str
+    step: int | None
+    key: str
+    """Where the tensors, or else the values, lie in the file."""
+    parameters: int
+    tensors: list[TensorReport]
+    values: Any
+    bytes: ByteShares | None
+    trainer: TrainerReport | None
+    checkpoints: list[SaveReport]
+    """Empty unless the path holds several."""
+    remarks: list[str]
+    findings: list[Finding]
+
+
+def show(
+    path: str,
+    *,
+    key: str | None,
+    stats: bool,
+    is_brief: bool,
+    tag: str | None,
+    weights: str,
+    limits: Mapping[str, int] | None,
+    progress: Progress | None,
+) -> ShowReport:
+    """Raises `CheckpointError` if nothing at all can be read."""
+    with applying(limits):
+        files = Files()
+        found = examine([path], files)
+        if not found.files:
+            raise CheckpointError(found.findings[0])
+        saves = saves_in(found, files)
+        checkpoint = _chosen(path, found, files, Request(tag=tag, weights=weights))
+        save = next((save for save in saves if any(each.path == checkpoint.path for each in save.checkpoints)), None)
+        save = save or saves[-1]
+        trainer = _trainer(save, found)
+        if key is None:
+            values, depth = _beside_weights(checkpoint), _DEPTH_ALONE
+            if checkpoint.weights or checkpoint.kind == "folder":
+                depth = _DEPTH_IN_PASSING
+        else:
+            key = key.strip(".")
+            (checkpoint, values), depth = subtree(key, checkpoint, [*found.files, *save.files]), _DEPTH_UNDER_KEY
+        errors = [each for each in (*checkpoint.faults, *save.findings) if each.severity is Severity.ERROR]
+        if errors and not (checkpoint.weights or values or trainer or saves[1:]):
+            raise CheckpointError(errors[0])
+        is_whole = key is None and checkpoint.weights
+        return ShowReport(
+            SCHEMA_VERSION,
+            checkpoint.path,
+            checkpoint.kind,
+            checkpoint.title,
+            checkpoint.step,
+            key=checkpoint.key or key or "",
+            parameters=checkpoint.parameters,
+            tensors=inventory(checkpoint, stats=stats, progress=progress) if stats or not key or not values else [],
+            values=outline(key or "", values[0], checkpoint.path, depth if is_brief else None) if values else None,
+            bytes=byte_shares(checkpoint, save) if is_whole else None,
+            trainer=trainer if key is None else None,
+            checkpoints=[each.report() for each in saves] if saves[1:] and key is None else [],
+            remarks=checkpoint.remarks + _why_no_weights(checkpoint),
+            findings=list(dict.fromkeys(errors)),
+        )
+
+
+def _chosen(path: str, found: Examination, files: Files, request: Request) -> Checkpoint:
+    """A folder that stands for no one checkpoint still has things to show."""
+    try:
+        return choose([path], files, request)
+    except CheckpointError as failure:
+        if request != Request():
+            raise
+        folder = Checkpoint(found.surveys[0].path, "folder", "folder")
+        if failure.finding.code == "no-weights":
+            folder.state = {file.path.removeprefix(f"{folder.path}/"): file.root for file in found.files}
+            folder.remarks.append(failure.finding.message)
+        elif failure.finding.code != "ambiguous":
+            folder.faults.append(failure.finding)
+        return folder
+
+
+def _trainer(save: Save, found: Examination) -> TrainerReport | None:
+    """The save's own state or, failing that, the one that got furthest."""
+    for among in (save.files, found.files):
+        states = [
+            trainer_report(file.root, file.path) for file in among if file.format == "trainer-state" and file.root
+        ]
+        if states:
+            return max(states, key=lambda state: state.step or 0)
+    return None
+
+
+def _beside_weights(checkpoint: Checkpoint) -> list[Value]:
+    root = checkpoint.state
+    if not checkpoint.weights:
+        return [] if root is None else [root]
+    if is_module(root):
+        return []
+    shown = {name.partition(".")[0] for name in checkpoint.left_out}
+    rest = {
+        name: value
+        for name, value in children(root)
+        if key_text(name).partition(".")[0] in shown and (checkpoint.key or key_text(name) not in checkpoint.weights)
+    }
+    return [rest] if rest else []
+
+
+def _why_no_weights(checkpoint: Checkpoint) -> list[str]:
+    reason = checkpoint.undecided
+    return [reason.message] if reason and reason.code != "no-weights" else []
