@@ -1,0 +1,232 @@
+"""Rebuilding trainer_state.json, held against the states that Trainer itself would have written."""
+
+import json
+import shutil
+
+import pytest
+from transformers import TrainerState
+
+from ckpt_doctor import CheckpointError, latest, repair, scan
+from tests.support.cases import FIXTURES, contents, copy_of
+from tests.support.program import doctor
+
+PLAIN, OLD = "hf-crash-tensor-plain", "hf4.38-crash-zero2-w2"
+
+
+def state_of(folder):
+    return json.loads((folder / "trainer_state.json").read_text())
+
+
+def truth(case):
+    return json.loads((FIXTURES / case / "truth_trainer_state.json").read_text())
+
+
+def assert_true_state(state, true):
+    """total_flos is never printed. The rest is exact, or as exact as the log."""
+    assert state.keys() == true.keys()
+    assert state["log_history"] == [pytest.approx(entry, rel=1e-3) for entry in true["log_history"]]
+    assert state["epoch"] == pytest.approx(true["epoch"], abs=0.005)
+    exact = true.keys() - {"log_history", "epoch", "total_flos"}
+    assert {name: state[name] for name in exact} == {name: true[name] for name in exact}
+
+
+@pytest.fixture
+def whole(tmp_path):
+    return next(copy_of("hf-plain-llama", tmp_path).parent.glob("**/checkpoint-4"))
+
+
+@pytest.mark.parametrize("case", [PLAIN, OLD])
+def test_a_crash_gets_its_true_state_and_its_real_name(tmp_path, case):
+    folder = copy_of(case, tmp_path)
+    time = folder.stat().st_mtime_ns
+
+    report = repair(folder, log=FIXTURES / case / "train.log", in_place=True)
+
+    named = folder.with_name("checkpoint-4")
+    assert (report.output, report.resume_from, report.errors) == (str(named), str(named), [])
+    assert_true_state(state_of(named), truth(case))
+    assert named.stat().st_mtime_ns == time
+    assert next(cure for cure in report.cures if cure.sources).sources.keys() == truth(case).keys()
+    before = contents(tmp_path)
+    assert repair(folder, log=FIXTURES / case / "train.log", in_place=True).cures == []
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("case", [PLAIN, OLD])
+def test_a_plan_and_a_copy_leave_the_input_alone(tmp_path, case):
+    run, log = copy_of(case, tmp_path).parent, FIXTURES / case / "train.log"
+    before = contents(run)
+
+    plan = doctor("repair", run, "--log", log)
+    done = doctor("repair", run, "--log", log, "-o", tmp_path / "mön copy", "--json")
+
+    assert (plan.returncode, done.returncode, contents(run)) == (1, 0, before)
+    assert f"ckpt-doctor repair {run} --log {log} --in-place" in plan.stdout
+    assert {cure["status"] for cure in json.loads(done.stdout)["cures"]} == {"applied"}
+    assert_true_state(state_of(tmp_path / "mön copy/checkpoint-4"), truth(case))
+    copied = {name.removeprefix("tmp-") for name in before} | {"checkpoint-4/trainer_state.json"}
+    assert contents(tmp_path / "mön copy").keys() == copied
+    assert repair(tmp_path / "mön copy").cures == []
+
+
+def test_wherever_the_file_is_cut_the_step_is_true_and_nothing_is_invented(whole):
+    path = whole / "trainer_state.json"
+    text, true = path.read_text(), state_of(whole)
+    for length in range(0, len(text) - 2, 37):
+        path.write_text(text[:length])
+        assert "bad-trainer-state" in [finding.code for finding in scan(path).errors]
+
+        assert not repair(path, in_place=True).errors
+
+        state = state_of(whole)
+        assert state.keys() == true.keys()
+        assert (
+            3 <= len(state["log_history"]) and state["log_history"] == true["log_history"][: len(state["log_history"])]
+        )
+        for name in ("global_step", "train_batch_size", "logging_steps", "save_steps", "eval_steps", "max_steps"):
+            assert state[name] == true[name], (length, name)
+
+
+EDITS = {
+    "byte order mark": lambda text: b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "bare tensor": lambda text: text.replace(
+        "1.354015827178955", "tensor(1.354015827178955, device='cuda:0')"
+    ).encode(),
+    "quoted tensor": lambda text: text.replace("1.354015827178955", '"tensor(1.354015827178955)"').encode(),
+    "python's repr": lambda text: repr(json.loads(text)).encode(),
+    "trailing comma": lambda text: text.replace('"trial_params": null', '"trial_params": null,').encode(),
+    "float step": lambda text: text.replace('"global_step": 4', '"global_step": 4.0').encode(),
+    "quoted step": lambda text: text.replace('"global_step": 4', '"global_step": "4"').encode(),
+    "no step": lambda text: text.replace('"global_step": 4,', "").encode(),
+    "no batch size": lambda text: text.replace('"train_batch_size": 3', '"train_batch_size": null').encode(),
+    "own note": lambda text: text.replace("{", '{"note": "mine",', 1).encode(),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edited_state_becomes_the_original_again(whole, edit):
+    path, original = whole / "trainer_state.json", state_of(whole)
+    edited = EDITS[edit](path.read_text())
+    path.write_bytes(edited)
+    assert {"bad-trainer-state", "non-standard-json"} & {finding.code for finding in scan(whole).findings}
+
+    assert not repair(whole, in_place=True).errors
+
+    assert state_of(whole) == original
+    assert (whole / "trainer_state.json.bak").read_bytes() == edited
+
+
+def test_a_token_count_per_rank_is_summed_and_nan_becomes_null(whole):
+    state = state_of(whole) | {"num_input_tokens_seen": [100, 23]}
+    state["log_history"][0]["loss"] = float("nan")
+    (whole / "trainer_state.json").write_text(json.dumps(state))
+
+    repair(whole, in_place=True)
+
+    loaded = TrainerState.load_from_json(whole / "trainer_state.json")
+    assert (loaded.num_input_tokens_seen, loaded.log_history[0]["loss"]) == (123, None)
+
+
+def test_a_state_can_be_written_for_an_older_release(whole):
+    repair(whole, transformers="4.38", in_place=True)
+
+    assert state_of(whole).keys() == truth(OLD).keys()
+
+
+def test_an_adapter_has_no_config_so_its_arguments_tell_the_release(tmp_path):
+    folder = next(copy_of("hf-zero3-w3-lora", tmp_path).parent.glob("**/checkpoint-4"))
+    true = state_of(folder)
+    (folder / "trainer_state.json").unlink()
+
+    assert not repair(folder, in_place=True).errors
+
+    assert (state_of(folder).keys(), state_of(folder)["global_step"]) == (true.keys(), 4)
+
+
+def test_a_later_checkpoint_gives_an_earlier_one_its_history(whole):
+    earlier = whole.with_name("checkpoint-2")
+    true = state_of(earlier)
+    (earlier / "trainer_state.json").write_text("")
+
+    repair(earlier, in_place=True)
+
+    for name in ("log_history", "best_metric", "best_global_step", "global_step", "epoch"):
+        assert state_of(earlier)[name] == true[name]
+
+
+@pytest.mark.parametrize("name", ["copy", "checkpoint-3"])
+def test_a_renamed_folder_gets_the_step_of_its_optimizer(tmp_path, name):
+    folder = copy_of(PLAIN, tmp_path)
+    folder = folder.rename(folder.with_name(name))
+
+    repair(folder, in_place=True)
+
+    assert state_of(folder)["global_step"] == 4
+
+
+def test_the_log_of_another_run_is_not_used(tmp_path):
+    folder = copy_of(PLAIN, tmp_path)
+    (tmp_path / "log").write_bytes((FIXTURES / PLAIN / "train.log").read_bytes().replace(b"'3.641'", b"'2.5'"))
+
+    report = repair(folder, log=tmp_path / "log", in_place=True)
+
+    assert state_of(folder)["log_history"] == truth(PLAIN)["log_history"][:2]
+    assert any("left out" in note for cure in report.cures for note in cure.notes)
+
+
+@pytest.mark.parametrize("allow_lossy", [False, True])
+def test_a_save_killed_before_its_optimizer_never_looks_whole(tmp_path, allow_lossy):
+    folder = copy_of(PLAIN, tmp_path)
+    (folder / "optimizer.pt").unlink()
+
+    report = repair(folder, in_place=True, allow_lossy=allow_lossy)
+
+    assert (folder / "trainer_state.json").exists() == allow_lossy
+    assert report.resume_from == latest(folder.parent).path == str(folder.with_name("checkpoint-2"))
+
+
+def test_a_temporary_folder_with_a_lost_rank_keeps_its_name(tmp_path):
+    folder = copy_of(OLD, tmp_path)
+    next(folder.glob("global_step4/*rank_1*")).unlink()
+
+    done = doctor("repair", folder.parent, "--in-place")
+
+    assert (done.returncode, folder.exists()) == (1, True)
+    assert "stays unfinished" in " ".join(done.stdout.split())
+
+
+def test_a_temporary_folder_never_replaces_a_checkpoint(tmp_path):
+    folder = copy_of(OLD, tmp_path)
+    shutil.copytree(folder, folder.with_name("checkpoint-4"))
+
+    assert "keeps its name" in repair(folder, in_place=True).remarks[0]
+    assert folder.exists()
+
+
+def test_the_mark_of_a_just_in_time_save_goes_once_all_is_there(whole):
+    (whole / "checkpoint-is-incomplete.txt").write_text("Checkpoint started at step 4 and in progress...")
+    assert latest(whole.parent).step == 2
+
+    repair(whole, in_place=True)
+
+    assert latest(whole.parent).step == 4
+
+
+def test_a_file_that_is_no_log_is_refused(whole):
+    with pytest.raises(CheckpointError, match="no line as Trainer prints"):
+        repair(whole, log=whole / "config.json")
+
+
+@pytest.mark.parametrize("value", [None, "x", -1, 1e308, 10**400, [[]], [{"step": "x", "loss": []}], {"a": 1}, True])
+def test_no_value_in_any_field_of_a_neighbour_or_the_file_is_a_crash(tmp_path, value):
+    folder = copy_of(PLAIN, tmp_path)
+    previous = folder.with_name("checkpoint-2")
+    state = state_of(previous)
+    for name in state:
+        (previous / "trainer_state.json").write_text(json.dumps(state | {name: value}))
+        (folder / "trainer_state.json").write_text(json.dumps({name: value}))
+
+        report = repair(folder / "trainer_state.json", log=FIXTURES / PLAIN / "train.log", in_place=True)
+
+        assert not report.errors, name
