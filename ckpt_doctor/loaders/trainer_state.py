@@ -1,6 +1,7 @@
 """`trainer_state.json`, as far as it can be read, and what in it would stop a resume."""
 
 import json
+import re
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from ckpt_doctor.loaders.json_files import read_small
 from ckpt_doctor.loaders.printed import parse_printed
 from ckpt_doctor.loaders.trainer_fields import FIELDS, TOKENS, unknown_fields, wrong_fields
 
+_COMMENT_LINE = re.compile(r"^[ \t]*(?://|#).*", re.MULTILINE)
+
 
 @dataclass
 class StateText:
@@ -25,6 +28,8 @@ class StateText:
     """The field of which only the first members are there."""
     fault: str = ""
     """Why Trainer cannot read the text."""
+    unread_lines: int = 0
+    """How many follow the place where the text stops making sense."""
     non_finite: int = 0
     quoted_tensors: int = 0
 
@@ -41,7 +46,7 @@ def read_state_text(source: Source) -> StateText:
     try:
         content = json.loads(data, parse_constant=count)
     except (ValueError, RecursionError) as failure:
-        return _salvaged(data.decode(encoding, "replace"), failure)
+        return _salvaged(_COMMENT_LINE.sub("", data.decode(encoding, "replace")), failure)
     if not isinstance(content, dict):
         return StateText(fault="it is JSON, but not an object")
     found.fields, found.is_whole = content, True
@@ -53,15 +58,16 @@ def read_state_text(source: Source) -> StateText:
 def _salvaged(text: str, failure: Exception) -> StateText:
     if not text.strip("\0 \t\r\n"):
         return StateText(fault="the file is empty")
-    parsed = parse_printed(text)
+    parsed = parse_printed(text, max(text.find("{"), 0))
     fields = parsed.value if isinstance(parsed.value, dict) else {}
-    if fields and not parsed.is_whole and "\n" not in text[parsed.end :].strip():
+    unread = 0 if parsed.is_whole else text[parsed.end :].strip().count("\n")
+    if fields and not parsed.is_whole and not unread:
         fault = f"it is cut short after {counted(len(text.rstrip(chr(0))), 'character')}"
     elif isinstance(failure, json.JSONDecodeError) and text.startswith("tensor(", failure.pos):
         fault = f"line {failure.lineno:,} holds tensor(...), which is not JSON"
     else:
         fault = f"it is not valid JSON: {failure}"
-    return StateText(fields, bool(fields) and parsed.is_whole, parsed.broken_key, fault)
+    return StateText(fields, bool(fields) and parsed.is_whole, parsed.broken_key, fault, unread)
 
 
 def load_trainer_state(source: Source) -> File:

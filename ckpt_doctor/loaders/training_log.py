@@ -41,7 +41,8 @@ class Entry:
         """Scripts print their configs as dicts too. Only an evaluation before training has no epoch."""
         if self.epoch is None:
             return is_number(self.values.get("eval_runtime"))
-        return any("loss" in key or key.startswith("eval_") for key in self.values)
+        ends_in_epoch = next(reversed(self.values)) == "epoch" and isinstance(self.values["epoch"], float)
+        return ends_in_epoch or any("loss" in key or key.startswith("eval_") for key in self.values)
 
     @property
     def is_summary(self) -> bool:

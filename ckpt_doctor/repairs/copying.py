@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import copy
 from pathlib import Path
 
@@ -53,7 +54,8 @@ def copy_folder(top: Folder, cures: list[Cure], output: str, progress: Progress 
         _set_times(stage.folder, times)
         _require_free(output)
         stage.commit_folder(last=[file.name for file in outputs if file.name.endswith(("latest", "_state.json"))])
-    _set_times(destination, {inner: time for inner, time in times.items() if (destination / inner).exists()})
+    with suppress(OSError):  # Into a folder that existed, the files came one by one. Only its owner may set its time.
+        _set_times(destination, times)
 
 
 def _set_times(top: Path, times: dict[Path, int]) -> None:

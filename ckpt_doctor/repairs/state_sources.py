@@ -10,14 +10,15 @@ from typing import Any
 
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.peeking import as_count
-from ckpt_doctor.core.text import counted, listed
+from ckpt_doctor.core.text import counted
 from ckpt_doctor.loaders import names
 from ckpt_doctor.loaders.trainer_fields import FIELDS, TOKENS, is_number
-from ckpt_doctor.loaders.trainer_folder import SCHEDULER, TrainerFolder, checkpoints_in, named_step
+from ckpt_doctor.loaders.trainer_folder import TrainerFolder, checkpoints_in, named_step
 from ckpt_doctor.loaders.training_log import TrainingLog
 from ckpt_doctor.repairs.log_steps import Clues, History, place
+from ckpt_doctor.repairs.saved_step import find_step
 
-OWN_FILE = "the file itself"
+_OWN_FILE = "the file itself"
 _INTERVALS = ("logging_steps", "eval_steps", "save_steps")
 _UNCHANGING = (
     "max_steps",
@@ -36,27 +37,17 @@ class Rebuild:
     def __init__(self, trainer: TrainerFolder, own: dict[str, Any], log: TrainingLog | None) -> None:
         self._trainer, self._args, self._log = trainer, trainer.args, log
         self.state = dict(own)
-        self.sources = dict.fromkeys(own, OWN_FILE)
+        self.sources = dict.fromkeys(own, _OWN_FILE)
         self.notes: list[str] = []
 
     def offer(self, name: str, value: Any, source: str) -> None:
         if name not in self.state and value is not None and FIELDS[name].kind.accepts(value):
             self.state[name], self.sources[name] = value, source
 
-    def find_step(self) -> None:
-        witnesses = dict(_step_witnesses(self._trainer))
-        if not witnesses or "global_step" in self.state:
-            return
-        source, step = next(iter(witnesses.items()))
-        counters = {witnesses.get(SCHEDULER), witnesses.get("optimizer.pt")}
-        # These two can lag behind the step, but never run ahead of it: the folder was renamed.
-        if len(counters) == 1 and (counted_to := counters.pop()) and counted_to > step:
-            source, step = SCHEDULER, counted_to
-        self.offer("global_step", step, ", ".join(name for name, value in witnesses.items() if value == step))
-        if others := [f"{name} says {value}" for name, value in witnesses.items() if value != step]:
-            self.notes.append(f"{source} gives step {step}, but {listed(others)}")
-
     def fill_in(self) -> None:
+        if "global_step" not in self.state and (found := find_step(self._trainer)):
+            self.offer("global_step", found.step, found.source)
+            self.notes += found.doubts
         for name in (*_UNCHANGING, *_INTERVALS):
             self.offer(name, self._previous.get(name), self._previous_name)
         self._from_arguments()
@@ -83,7 +74,7 @@ class Rebuild:
         before = (other for other in reversed(self._neighbours) if (named_step(other.folder.name) or 0) <= step)
         return next((other for other in before if other.text.is_whole and (other.step or 0) <= step), None)
 
-    @property
+    @cached_property
     def _previous(self) -> dict[str, Any]:
         fields = self._earlier.text.fields if self._earlier else {}
         return {name: value for name, value in fields.items() if name in FIELDS and FIELDS[name].kind.accepts(value)}
@@ -114,7 +105,7 @@ class Rebuild:
         history: History = []
         used = []
         saved = [
-            (OWN_FILE, own),
+            (_OWN_FILE, own),
             (self._previous_name, self._previous.get("log_history") or []),
             *self._later_history(),
         ]
@@ -231,26 +222,7 @@ class Rebuild:
             self.offer(name, value, source)
 
 
-def _step_witnesses(trainer: TrainerFolder) -> Iterator[tuple[str, int]]:
-    """The most reliable first."""
-    counts: dict[str, Any] = {"the folder's name": named_step(trainer.folder.name)}
-    for tag in trainer.tags[-1:]:
-        for source in [file for name, file in tag.files.items() if names.ZERO_MODEL.fullmatch(name)][:1]:
-            counts[tag.name] = _member(trainer.files.load(source).root, "global_steps")
-    counts[SCHEDULER] = _member(trainer.root(SCHEDULER), "last_epoch")
-    moments = _member(trainer.root("optimizer.pt"), "state")
-    counts["optimizer.pt"] = _member(next(iter(moments.values()), None), "step") if isinstance(moments, dict) else None
-    for name, value in counts.items():
-        with suppress(CheckpointError):
-            if (step := as_count(value)) is not None:
-                yield name, step
-
-
 def _spacing(history: History) -> int | None:
     steps = [as_count(entry.get("step")) or 0 for entry in history if "loss" in entry]
     gaps = {later - earlier for earlier, later in pairwise(steps)}
     return gaps.pop() if len(gaps) == 1 and min(gaps) > 0 else None
-
-
-def _member(value: Any, key: str) -> Any:
-    return value.get(key) if isinstance(value, dict) else None

@@ -6,11 +6,11 @@ from typing import Any
 from ckpt_doctor.analyzer.checks.trainer import check_resume_fields, missing_for_resume
 from ckpt_doctor.converters.sanitizer import sanitized
 from ckpt_doctor.converters.trainer_files import json_file, with_plain_numbers
-from ckpt_doctor.core.text import listed
+from ckpt_doctor.core.text import counted, listed
 from ckpt_doctor.loaders.trainer_fields import FIELDS, Version, fields_in, unknown_fields, wrong_fields
 from ckpt_doctor.loaders.trainer_folder import TrainerFolder, named_step, still_leads_to
 from ckpt_doctor.repairs.cure import Case, Cure, is_inside
-from ckpt_doctor.repairs.state_sources import OWN_FILE, Rebuild
+from ckpt_doctor.repairs.state_sources import Rebuild
 
 _CONTROL_FLAGS = ("should_epoch_stop", "should_evaluate", "should_log", "should_save", "should_training_stop")
 # An argument that came in the same release as a field, or went after it. The newest first.
@@ -23,33 +23,25 @@ _CAME_WITH = {
 
 
 def cure_state(case: Case, trainer: TrainerFolder) -> Cure | None:
-    text, folder, name = trainer.text, trainer.folder, trainer.state_name
-    path = folder.join(name)
+    text, path = trainer.text, trainer.folder.join(trainer.state_name)
     own = with_plain_numbers(sanitized(text.fields, path))
-    unusable = wrong_fields(own)
     is_damaged = bool(text.fault or wrong_fields(text.fields) or "global_step" not in own)
     is_damaged |= any(check_resume_fields(trainer))
-    version, version_source = _version(case, trainer)
     # A state that is merely untidy keeps the fields that it has.
-    wanted = fields_in(version) if is_damaged or case.transformers else [key for key in own if key in FIELDS]
-    dropped = [key for key in own if key in unknown_fields(own) or (key in FIELDS and key not in wanted)]
-    lacking = [key for key in ("train_batch_size", "log_history") if own.get(key) is None]
-    rebuild = Rebuild(trainer, {k: v for k, v in own.items() if k not in (*unusable, *dropped, *lacking)}, case.log)
-    if is_damaged or case.transformers:
-        rebuild.find_step()
-        rebuild.fill_in()
-        if not rebuild.state.keys() & {"global_step", *(() if trainer.is_checkpoint else ["log_history"])}:
-            case.remarks.append(f"{path} cannot be rebuilt: nothing that survives tells the step. Try --log FILE.")
-            return None
-        _complete_callbacks(rebuild, trainer, wanted)
+    rebuilds = is_damaged or case.transformers is not None
+    version, version_source = _version(case, trainer)
+    wanted = fields_in(version) if rebuilds else [key for key in own if key in FIELDS]
+    dropped = unknown_fields(own) + [key for key in own if key in FIELDS and key not in wanted]
+    rebuild = Rebuild(trainer, _usable(own, dropped), case.log)
+    if rebuilds and not _fill_in(rebuild, trainer, wanted):
+        case.remarks.append(f"{path} cannot be rebuilt: nothing that survives tells the step. Try --log FILE.")
+        return None
     moved = _repoint_best(case, trainer, rebuild)
-    state = {key: FIELDS[key].default for key in wanted} | {
-        key: value for key, value in sanitized(rebuild.state, path).items() if key in wanted or key not in FIELDS
-    }
-    is_converted = bool(dropped or (case.transformers and state.keys() != own.keys()))
+    found = {key: value for key, value in sanitized(rebuild.state, path).items() if key in wanted or key not in FIELDS}
+    state = {key: FIELDS[key].default for key in wanted} | found
     if is_damaged:
         code, action = "bad-trainer-state", f"rebuild it for transformers {_spelled(version)} ({version_source})"
-    elif is_converted:
+    elif state.keys() != own.keys():
         code, action = "bad-trainer-state", f"give it the fields of transformers {_spelled(version)}"
     elif moved:
         code, action = "moved-best-checkpoint", moved
@@ -57,12 +49,25 @@ def cure_state(case: Case, trainer: TrainerFolder) -> Cure | None:
         code, action = "non-standard-json", "write numbers for tensors, and null for NaN and Infinity"
     else:
         return None
-    cure = Cure(code, folder, path, action, [json_file(name, state, path)], notes=rebuild.notes)
+    cure = Cure(code, trainer.folder, path, action, [json_file(trainer.state_name, state, path)], notes=rebuild.notes)
+    cure.notes += [f"dropped: {listed(dropped, 20)}"] if dropped else []
     if is_damaged:
         cure.sources = {key: rebuild.sources.get(key, "Trainer's default: no file records it") for key in sorted(state)}
-    cure.notes += [f"dropped: {listed(dropped, 20)}"] if dropped else []
-    _tell_what_is_lacking(case, cure, trainer, state)
+        _tell_what_is_lacking(case, cure, trainer, state)
     return cure
+
+
+def _usable(own: dict[str, Any], dropped: list[str]) -> dict[str, Any]:
+    unset = [key for key in ("train_batch_size", "log_history") if own.get(key) is None]
+    unusable = {*wrong_fields(own), *dropped, *unset}
+    return {key: value for key, value in own.items() if key not in unusable}
+
+
+def _fill_in(rebuild: Rebuild, trainer: TrainerFolder, wanted: list[str]) -> bool:
+    """Whether enough survives. A checkpoint needs its step; a closing state is worth having for its history alone."""
+    rebuild.fill_in()
+    _complete_callbacks(rebuild, trainer, wanted)
+    return "global_step" in rebuild.state or (not trainer.is_checkpoint and "log_history" in rebuild.state)
 
 
 def _spelled(version: Version) -> str:
@@ -112,7 +117,9 @@ def _repoint_best(case: Case, trainer: TrainerFolder, rebuild: Rebuild) -> str:
         return ""
     best = trainer.best_folder(recorded, rebuild.state.get("global_step"))
     place = _place_afterwards(case, best.path) if best else None
-    if still_leads_to(recorded, place):
+    # A copy has other neighbours, so a relative path that only fits the original's would lead nowhere.
+    is_left_behind = case.output and best and not is_inside(best.path, case.path)
+    if still_leads_to(recorded, None if is_left_behind else place):
         return ""
     rebuild.state["best_model_checkpoint"] = place
     rebuild.sources["best_model_checkpoint"] = "where that checkpoint lies now" if place else "cleared: it is gone"
@@ -133,8 +140,8 @@ def _place_afterwards(case: Case, path: str) -> str:
 
 
 def _tell_what_is_lacking(case: Case, cure: Cure, trainer: TrainerFolder, state: dict[str, Any]) -> None:
-    if set(cure.sources.values()) <= {OWN_FILE}:
-        return
+    if lines := trainer.text.unread_lines:
+        cure.loses.append(f"its last {counted(lines, 'line')}, unless you correct them ({trainer.text.fault})")
     if trainer.is_checkpoint and state.get("train_batch_size", 0) is None:
         cure.notes.append("no file records train_batch_size: set it to your per-device batch size before resuming")
     if not trainer.is_checkpoint and trainer.state_name not in trainer.folder.files:

@@ -53,9 +53,16 @@ def test_evaluations_tokens_and_the_best_checkpoint_come_back(tmp_path, disable_
     from transformers import EarlyStoppingCallback
 
     options = {
-        **{"max_steps": 18, "save_steps": 6, "logging_steps": 2, "logging_first_step": True, "eval_steps": 3},
-        **{"eval_strategy": "steps", "load_best_model_at_end": True, "gradient_accumulation_steps": 3},
-        **{"include_num_input_tokens_seen": "all", "disable_tqdm": disable_tqdm},
+        "max_steps": 18,
+        "save_steps": 6,
+        "logging_steps": 2,
+        "logging_first_step": True,
+        "eval_steps": 3,
+        "eval_strategy": "steps",
+        "load_best_model_at_end": True,
+        "gradient_accumulation_steps": 3,
+        "include_num_input_tokens_seen": "all",
+        "disable_tqdm": disable_tqdm,
         "callbacks": [EarlyStoppingCallback(100)],
     }
     unbroken = train(tmp_path / "unbroken", **options)

@@ -81,7 +81,7 @@ def test_wherever_the_file_is_cut_the_step_is_true_and_nothing_is_invented(whole
         state = state_of(whole)
         assert state.keys() == true.keys()
         assert (
-            3 <= len(state["log_history"]) and state["log_history"] == true["log_history"][: len(state["log_history"])]
+            len(state["log_history"]) >= 3 and state["log_history"] == true["log_history"][: len(state["log_history"])]
         )
         for name in ("global_step", "train_batch_size", "logging_steps", "save_steps", "eval_steps", "max_steps"):
             assert state[name] == true[name], (length, name)
@@ -96,6 +96,7 @@ EDITS = {
     "quoted tensor": lambda text: text.replace("1.354015827178955", '"tensor(1.354015827178955)"').encode(),
     "python's repr": lambda text: repr(json.loads(text)).encode(),
     "trailing comma": lambda text: text.replace('"trial_params": null', '"trial_params": null,').encode(),
+    "comments": lambda text: ("// edited\n" + text.replace('  "max_steps"', '  // was 8\n  "max_steps"')).encode(),
     "float step": lambda text: text.replace('"global_step": 4', '"global_step": 4.0').encode(),
     "quoted step": lambda text: text.replace('"global_step": 4', '"global_step": "4"').encode(),
     "no step": lambda text: text.replace('"global_step": 4,', "").encode(),
@@ -115,6 +116,27 @@ def test_an_edited_state_becomes_the_original_again(whole, edit):
 
     assert state_of(whole) == original
     assert (whole / "trainer_state.json.bak").read_bytes() == edited
+
+
+def test_a_typo_in_the_middle_does_not_cost_the_rest_unasked(whole):
+    path = whole / "trainer_state.json"
+    path.write_text(path.read_text().replace('"step": 3', '"step" 3'))
+
+    [cure] = repair(path, in_place=True).cures
+
+    assert cure.status == "needs-allow-lossy"
+    line = path.read_text().partition('"step" 3')[0].count("\n") + 1
+    assert f"line {line} " in cure.loses[0]
+
+
+def test_the_copy_of_one_checkpoint_still_finds_the_best_beside_the_original(whole, tmp_path):
+    state = state_of(whole) | {"best_model_checkpoint": "input/checkpoint-2"}
+    (whole / "trainer_state.json").write_text(json.dumps(state))
+
+    repair(whole, output=tmp_path / "copy")
+
+    assert state_of(tmp_path / "copy")["best_model_checkpoint"] == str(whole.with_name("checkpoint-2"))
+    assert repair(tmp_path / "copy").cures == []
 
 
 def test_a_token_count_per_rank_is_summed_and_nan_becomes_null(whole):
