@@ -17,7 +17,7 @@ _REGISTERED_BY_TORCH = [
 
 @contextmanager
 def fresh_allowlist():
-    before = torch.serialization.get_safe_globals()
+    before = list(torch.serialization.get_safe_globals())
     torch.serialization.clear_safe_globals()
     torch.serialization.add_safe_globals(_REGISTERED_BY_TORCH)
     try:
@@ -38,6 +38,13 @@ def loads(path, allowed=()):
         except Exception:
             return False
     return True
+
+
+def load_after(code, path):
+    """What torch.load returns once `code` has run."""
+    with fresh_allowlist():
+        exec(code, {})
+        return torch.load(path, map_location="cpu", weights_only=True)
 
 
 def candidates(path):

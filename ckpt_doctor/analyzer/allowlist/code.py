@@ -1,10 +1,13 @@
 """A plan as Python that runs as it stands. Every name in it was checked to be made of plain identifiers."""
 
 import builtins
+import keyword
+import re
 from collections.abc import Iterator
+from itertools import count
 
 from ckpt_doctor.analyzer.allowlist.plan import Plan
-from ckpt_doctor.analyzer.risk.calls import DTYPE_CODES, GETATTR
+from ckpt_doctor.analyzer.risk.calls import DTYPE_CODES, GETATTR, outermost
 from ckpt_doctor.analyzer.risk.known import known
 from ckpt_doctor.analyzer.risk.spelling import importable
 from ckpt_doctor.analyzer.weights_only.releases import Release
@@ -12,7 +15,10 @@ from ckpt_doctor.core.text import counted, printable, quote
 from ckpt_doctor.pickles.nodes import Global
 
 # A bare entry is looked up by the installed object's own name. For these packages that is the file's name too.
-_KEEP_THEIR_NAMES = ("argparse", "collections", "datetime", "deepspeed", "transformers", "accelerate", "omegaconf")
+_KEEP_THEIR_NAMES = (
+    *("argparse", "collections", "datetime", "torch.nn.modules."),
+    *("deepspeed.", "transformers.", "accelerate.", "omegaconf."),
+)
 _VARY_BY_ENVIRONMENT = ("numpy.core.", "numpy._core.", "pathlib.")
 _RESERVED = {*dir(builtins), "torch", "numpy", "checkpoint", "stand_in", "registered_as", "narrow_getattr"}
 
@@ -70,7 +76,7 @@ def python_code(plan: Plan, release: Release, file_count: int, *, around_load_of
     if not plan.allowed:
         return (left_out or f"# An allowlist adds nothing for these files under torch {release.name}.") + "\n"
     module = _Module(plan, release)
-    entries = "".join(f"    {entry}\n" for name in sorted(plan.allowed, key=str) for entry in module.entries(name))
+    entries = "".join(map(module.entry, sorted(plan.allowed, key=str)))
     if around_load_of is not None and release.has_safe_globals_context:
         scope = "It holds for every thread of the process until the block ends."
         load = f'checkpoint = torch.load({around_load_of!a}, map_location="cpu", weights_only=True)'
@@ -102,27 +108,26 @@ class _Module:
         self._assignments: list[str] = []
         self._needs_numpy = self._needs_wrapper = False
 
-    def entries(self, name: Global) -> Iterator[str]:
+    def entry(self, name: Global) -> str:
         entry = None if name in self._plan.stand_ins else known(name)
         value = "narrow_getattr" if name == GETATTR else self._value(name)
         remark = f"  # {entry.about}" if entry else ""
-        own_name = entry and (name.module.partition(".")[0] in _KEEP_THEIR_NAMES or ".nn.modules." in name.module)
-        if name in self._plan.stand_ins or own_name:
-            yield f"{value},{remark}"
-        elif self._release.has_named_entries:
-            yield f'({value}, "{name}"),{remark}'
-        elif name == GETATTR or (entry and str(name).startswith(_VARY_BY_ENVIRONMENT)):
+        keeps_its_name = entry and name.module.startswith(_KEEP_THEIR_NAMES)
+        if self._release.has_named_entries and not (keeps_its_name or name in self._plan.stand_ins):
+            value = f'({value}, "{name}")'
+        elif entry and (name == GETATTR or str(name).startswith(_VARY_BY_ENVIRONMENT)):
             self._needs_wrapper = True
-            yield f'registered_as({value}, "{name}"),{remark}'
-        else:
-            yield f"{value},{remark}"
+            value = f'registered_as({value}, "{name}")'
+        return f"    {value},{remark}\n"
 
     def definitions(self) -> list[str]:
-        lookups = sorted(self._plan.lookups, key=str)
+        lookups = sorted(self._plan.lookups, key=lambda lookup: str(lookup.result))
         pairs = [f'        ({self._value(lookup.owner)}, "{lookup.attribute}"),' for lookup in lookups]
         for lookup in lookups:
-            if self._root(lookup.owner) in self._plan.stand_ins:
-                self._assignments.append(f'{self._value(lookup.result)} = stand_in("{lookup.result}")')
+            if outermost(lookup.owner) in self._plan.stand_ins:
+                result = lookup.result
+                value = self._value(result) if result in self._plan.stand_ins else f'stand_in("{result}")'
+                self._assignments.append(f"{self._value(lookup.owner)}.{lookup.attribute} = {value}")
         parts = (
             _STAND_IN if self._plan.stand_ins else "",
             _REGISTERED_AS if self._needs_wrapper else "",
@@ -136,15 +141,11 @@ class _Module:
         lines += [f"from {module} import {', '.join(names)}" for module, names in sorted(self._imports.items())]
         return "\n".join(lines)
 
-    @staticmethod
-    def _root(name: Global) -> Global:
-        return Global(name.module, name.name.partition(".")[0])
-
     def _value(self, name: Global) -> str:
-        if name in DTYPE_CODES:  # numpy.dtypes came only with numpy 1.25.
+        if name in DTYPE_CODES and name not in self._plan.stand_ins:  # numpy.dtypes came only with numpy 1.25.
             self._needs_numpy = True
             return f'type(numpy.dtype("{DTYPE_CODES[name]}"))'
-        root = self._root(name)
+        root = name if name in self._plan.stand_ins else outermost(name)
         source = root if root in self._plan.stand_ins else _source_of(root)
         if source not in self._variables:
             self._variables[source] = self._define(source)
@@ -155,9 +156,10 @@ class _Module:
         if name.module == "builtins" and not base:
             return name.name
         # Inside a class, Python would mangle a name that starts with two underscores.
-        variable = stem = name.name[1:] if name.name.startswith("__") else name.name
-        while variable in self._taken or variable.startswith("__"):
-            variable = f"{stem.strip('_') or 'name'}_{len(self._taken)}" if variable == stem else f"{variable}_"
+        variable = stem = re.sub("^_+", "_", name.name.rpartition(".")[2].rstrip("_")) or "name"
+        suffixes = count(len(self._taken))
+        while variable in self._taken or keyword.iskeyword(variable):
+            variable = f"{stem}_{next(suffixes)}"
         self._taken.add(variable)
         if base:
             self._assignments.append(f'{variable} = stand_in("{name}"{"" if base == "object" else ", " + base})')

@@ -5,9 +5,10 @@ import sys
 from dataclasses import dataclass, field
 
 from ckpt_doctor.analyzer.risk.assessment import Lookup, Risk
-from ckpt_doctor.analyzer.risk.calls import GETATTR, LOAD_FROM_BYTES
+from ckpt_doctor.analyzer.risk.calls import GETATTR, LOAD_FROM_BYTES, outermost
 from ckpt_doctor.analyzer.risk.spelling import importable
 from ckpt_doctor.analyzer.weights_only.judge import Case, Judge
+from ckpt_doctor.analyzer.weights_only.releases import Release
 from ckpt_doctor.loaders.file import File
 from ckpt_doctor.pickles.nodes import Global
 
@@ -37,40 +38,38 @@ def make_plan(files: list[File], judge: Judge, *, stand_ins: bool) -> Plan:
     untrusted = {name for case in cases for name, use in case.uses.items() if use.risk and not judge.trusts(name, case)}
     needy = {judge.case(file): needs for file in files if (needs := judge.verdict(file).needs)}
     plan = Plan()
-    for name in {name for needs in needy.values() for name in needs} - {GETATTR}:
+    needed = {name for needs in needy.values() for name in needs}
+    for name in sorted(needed, key=lambda name: name == GETATTR):  # It depends on what else is allowed.
         users = [case for case, needs in needy.items() if name in needs]
-        outermost = Global(name.module, name.name.partition(".")[0])
-        is_untrusted = str(name) in untrusted
+        may_stand_in = stand_ins and (not _comes_with_torch(name) or str(outermost(name)) in untrusted)
         if str(name) in dangerous or name == LOAD_FROM_BYTES:
             plan.refused[name] = "dangerous"
         elif not _is_identifier(name):
             plan.refused[name] = "not a name that Python can import"
-        elif (
-            stand_ins and (not _comes_with_torch(name) or str(outermost) in untrusted) and (base := _base(name, users))
-        ):
+        elif name == GETATTR:
+            _narrow_getattr(plan, users, judge.release, is_trusted=str(name) not in untrusted)
+        elif may_stand_in and (base := _base(name, users)):
             plan.stand_ins[name] = base
-        elif is_untrusted:
+        elif str(name) in untrusted:
             plan.untrusted.add(name)
         else:
             plan.imported.add(name)
-    lookups = {lookup for case, needs in needy.items() if GETATTR in needs for lookup in case.assessment.lookups}
-    if str(GETATTR) in dangerous and any(GETATTR in needs for needs in needy.values()):
-        plan.refused[GETATTR] = "dangerous"
-    elif lookups:
-        _narrow_getattr(plan, lookups, is_trusted=str(GETATTR) not in untrusted, judge=judge)
     return plan
 
 
-def _narrow_getattr(plan: Plan, lookups: set[Lookup], *, is_trusted: bool, judge: Judge) -> None:
+def _narrow_getattr(plan: Plan, users: list[Case], release: Release, *, is_trusted: bool) -> None:
+    lookups = {lookup for case in users for lookup in case.assessment.lookups}
     allowed = plan.allowed
 
-    def is_at_hand(name: Global) -> bool:
-        root = Global(name.module, name.name.partition(".")[0])
-        return root in allowed or judge.release.allows(str(root))
+    def is_permitted(lookup: Lookup) -> bool:
+        root = outermost(lookup.owner)
+        return root in plan.stand_ins or (
+            (root in allowed or release.allows(str(root))) and (is_trusted or lookup.is_known)
+        )
 
-    if not all(_is_identifier(lookup.result) for lookup in lookups):
-        plan.refused[GETATTR] = "it fetches a name that Python cannot spell"
-    elif all(is_at_hand(k.owner) and (is_trusted or k.is_known or k.owner in plan.stand_ins) for k in lookups):
+    if not (lookups and all(_is_identifier(lookup.result) for lookup in lookups)):
+        plan.refused[GETATTR] = "it fetches nothing that Python can spell"
+    elif all(map(is_permitted, lookups)):
         plan.lookups = lookups
     else:
         plan.untrusted.add(GETATTR)

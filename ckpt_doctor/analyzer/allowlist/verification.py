@@ -39,6 +39,8 @@ def verify_code(
         raise misuse("--verify", f"torch.load cannot open {remote.path}", "download it, then verify the copy")
     python = python or _users_python()
     paths = [file.path for file in files]
+    if not paths:
+        return Verification(python, "", [], []), []
     trial = try_loading(python, code, paths)
     if trial.setup:
         help = "install what is missing, put your own modules on PYTHONPATH, or use --stand-ins or --python"

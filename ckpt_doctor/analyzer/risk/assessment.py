@@ -14,6 +14,7 @@ from ckpt_doctor.analyzer.risk.calls import (
     attribute_lookup,
     bytes_of,
     named,
+    outermost,
     result_class,
     unusual_calls,
 )
@@ -75,7 +76,7 @@ class Assessment:
         self.tensor_classes: dict[Global, Global | None] = {}
         """Each tensor subclass, with the function that rebuilds its data."""
         self._release, self._is_nested = release, is_nested
-        self._carried: set[int] = set()
+        self._carried: set[tuple[int, bool]] = set()
         for pickle in pickles:
             self._read(pickle)
 
@@ -128,7 +129,7 @@ class Assessment:
         self._use(callee)
         entry = known(callee)
         if entry is None:
-            if "." in callee.name and known(Global(callee.module, callee.name.partition(".")[0])):
+            if "." in callee.name and known(outermost(callee)):
                 self._blame(callee, Risk.DANGEROUS, "the file calls a method of its choice")
         elif not entry.habit(call):
             if entry.call_does:
@@ -159,7 +160,7 @@ class Assessment:
                 self._judge_call(Call("REDUCE", function, args))
                 if (subclass := named(kind)) is not None:
                     self.tensor_classes[subclass] = name
-                if name is not None and not (name.module == "torch._utils" and name.name.startswith("_rebuild_")):
+                if name is not None and not name.name.startswith("_rebuild_"):
                     self._blame(name, Risk.UNKNOWN, f"{callee.name} is made to call it")
             case _:
                 self._blame(callee, Risk.DANGEROUS, "the file hides what it is made to call")
@@ -167,9 +168,9 @@ class Assessment:
     def _judge_carried(self, carrier: Global, node: Node, *, is_loaded: bool) -> None:
         """A checkpoint inside the pickle, which `_load_from_bytes` loads at once and others later, unrestricted."""
         content = node.args[0] if type(node) is Call and type(node.args) is tuple and node.args else node
-        if id(content) ^ is_loaded in self._carried:
+        if (id(content), is_loaded) in self._carried:
             return
-        self._carried.add(id(content) ^ is_loaded)
+        self._carried.add((id(content), is_loaded))
         data = bytes_of(node) or b""
         if not is_loaded and not starts_like_a_checkpoint(data[:HEAD_SIZE]):
             return

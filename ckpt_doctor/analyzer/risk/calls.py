@@ -62,6 +62,11 @@ def named(node: Node) -> Global | None:
     return Global(name.module, ".".join([name.name[:1000], *attributes])) if attributes else name
 
 
+def outermost(name: Global) -> Global:
+    """`Outer` of `Outer.Inner`."""
+    return Global(name.module, name.name.partition(".")[0])
+
+
 def attribute_lookup(node: Node) -> tuple[Node, str] | None:
     """The owner and the attribute, if the node is `getattr(owner, "attribute")`."""
     if type(node) is Call and type(node.callee) is Global and as_torch_spells(node.callee) == GETATTR:

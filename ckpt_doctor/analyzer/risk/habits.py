@@ -93,7 +93,12 @@ def byte_string(call: Call) -> bool:
 
 def type_of_a_constant(call: Call) -> bool:
     """`type(None)`. With three arguments it would make a class."""
-    return rebuilt(call) and len(call.args) == 1 and (call.args[0] is None or type(call.args[0]) is Global)
+    constants = (Global("builtins", "Ellipsis"), Global("builtins", "NotImplemented"))
+    return rebuilt(call) and len(call.args) == 1 and (call.args[0] is None or named(call.args[0]) in constants)
+
+
+def typed_array(call: Call) -> bool:
+    return rebuilt(call) and len(call.args) == 2 and type(call.args[1]) is list
 
 
 def reconstructor(call: Call) -> bool:

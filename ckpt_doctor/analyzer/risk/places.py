@@ -10,8 +10,8 @@ from ckpt_doctor.analyzer.risk.spelling import importable
 from ckpt_doctor.loaders.tensor_calls import is_usual
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Pickle, Set, pairs
 
-_MOST_PLACES = 3
-_MOST_STEPS = 24
+_MOST_PLACES = 10
+_MOST_STEPS = 40
 _HOLDERS = frozenset({Call, Global, Mapping, PersistentId, Set, list, tuple})
 # These are judged together with their first argument, which is thus not loose.
 _TAKE_A_CLASS = FROM_TYPE | {
@@ -90,8 +90,11 @@ def _in_call(call: Call, places: Places, trail: Trail) -> Iterator[tuple[Node, N
 
 def _dotted(trail: Trail) -> str:
     steps: list[str] = []
-    while trail is not None and len(steps) < _MOST_STEPS:
+    for _ in range(_MOST_STEPS):
+        if trail is None:
+            break
         trail, key = trail
         is_plain = isinstance(key, str) or (isinstance(key, int) and key.bit_length() < 64)
-        steps.append(key[:100] if isinstance(key, str) else str(key) if is_plain else "?")
+        if not (is_plain and key == "_modules"):  # Without it, a layer has its name in the state_dict.
+            steps.append(key[:100] if isinstance(key, str) else str(key) if is_plain else "?")
     return ("..." if trail else "") + ".".join(reversed(steps)) or "(top level)"

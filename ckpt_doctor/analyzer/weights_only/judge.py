@@ -8,6 +8,7 @@ from functools import cached_property
 from ckpt_doctor.analyzer.report import FileReport, GlobalReport
 from ckpt_doctor.analyzer.risk.assessment import Assessment, Risk, Use
 from ckpt_doctor.analyzer.risk.calls import GETATTR, LOAD_FROM_BYTES
+from ckpt_doctor.analyzer.risk.known import known
 from ckpt_doctor.analyzer.weights_only.demands import Demands
 from ckpt_doctor.analyzer.weights_only.releases import RELEASES, Release
 from ckpt_doctor.analyzer.weights_only.sparse import SPARSE, has_stray_indices
@@ -119,11 +120,18 @@ class Judge:
         return case.verdict
 
     def trusts(self, name: str, case: Case) -> bool:
-        """getattr is also trusted if all that it fetches is."""
-        if any(fnmatchcase(name, pattern) or name == pattern for pattern in self._trust):
-            return True
+        """getattr is also trusted if all that it fetches is, or comes from a trusted class of the user's."""
         fetched = [lookup for lookup in case.assessment.lookups if not lookup.is_known] if name == str(GETATTR) else []
-        return bool(fetched) and all(self.trusts(str(lookup.result), case) for lookup in fetched)
+        return self._matches(name) or (
+            bool(fetched)
+            and all(
+                self._matches(str(lookup.result)) or (not known(lookup.owner) and self._matches(str(lookup.owner)))
+                for lookup in fetched
+            )
+        )
+
+    def _matches(self, name: str) -> bool:
+        return any(name == pattern or fnmatchcase(name, pattern) for pattern in self._trust)
 
     def risk_findings(self, file: File) -> Iterator[Finding]:
         case = self.case(file)
@@ -134,16 +142,16 @@ class Judge:
             yield error("dangerous-global", file.path, message, f"do not load or allowlist it; {weights}")
         if unknown := {k: use for k, use in risky.items() if k not in dangerous and not self.trusts(k, case)}:
             message = f"it uses {counted(len(unknown), 'global')} not known to be harmless: {_named(unknown)}"
-            help = f"if you know the code, add --trust {quote(next(iter(unknown))[:200])} and so on; or {weights}"
+            help = f"name any whose code you know, as in --trust {quote(next(iter(unknown))[:200])}; or {weights}"
             yield error("unknown-global", file.path, message, help)
 
     def verdict_findings(self, file: File, verdict: Verdict) -> Iterator[Finding]:
         case, torch = self.case(file), self.release.name
         rewrite = rewrite_help(file.path, self.release)
         if verdict.name == NEEDS_ALLOWLIST:
-            known = not any(case.uses[str(name)].risk for name in verdict.needs)
+            are_known = not any(case.uses[str(name)].risk for name in verdict.needs)
             count = len({str(name) for name in verdict.needs})
-            familiar = f", {'' if count == 1 else 'both ' if count == 2 else 'all '}well known" if known else ""
+            familiar = f", {'' if count == 1 else 'both ' if count == 2 else 'all '}well known" if are_known else ""
             message = f"weights_only=True refuses {counted(count, 'global')}{familiar}{case.upgrade}"
             help = f"print the code to put before torch.load: {command('allowlist', file.path, '--torch', torch)}"
             if any(_is_never_allowed(name, case) for name in verdict.needs):

@@ -37,7 +37,10 @@ _PARAMETER = Global("torch.nn.parameter", "Parameter")
 _MAPPINGS = {Global("builtins", "dict"), ORDERED_DICT, Global("collections", "Counter")}
 _LIST, _DEQUE = Global("builtins", "list"), Global("collections", "deque")
 _UNTYPED_STORAGE = Global("torch.storage", "UntypedStorage")
-_CONSTANT = re.compile(r"torch\.[a-z]+[0-9]\w*|torch\.(?:\w+_format|channels_last\w*)")
+_SHARDED_TENSOR = Global("torch.distributed._shard.sharded_tensor.api", "ShardedTensor")
+_CONSTANT = re.compile(
+    r"torch\.[a-z]+[0-9]\w*|torch\.(?:\w+_format|channels_last\w*)|builtins\.(?:Ellipsis|NotImplemented)"
+)
 _OLDER_THAN_THEIR_ENTRY = re.compile(r"torch\.u?int(?:[1-7]|16|32|64)|.*_from_numpy")
 
 
@@ -125,6 +128,8 @@ def _came_later(name: str, release: Release) -> bool:
 def _in_objects(demands: Demands, release: Release) -> Iterator[str]:
     if demands.is_tampered:
         yield "it changes a class or function"
+    if _SHARDED_TENSOR in demands.names:
+        yield "it holds a ShardedTensor, which loads only on its own rank of a running process group"
     if demands.calls_data:
         yield "it calls an object that it has just made"
     if not release.sets_items_of_anything:

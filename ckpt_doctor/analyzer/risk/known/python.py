@@ -21,7 +21,8 @@ ENTRIES = (
         datetime: date timedelta  decimal: Decimal  fractions: Fraction  re: _compile
         """,
     ),
-    Known("a plain value", habits.built, "builtins: slice  datetime: datetime time timezone  array: array"),
+    Known("a plain value", habits.built, "builtins: slice  datetime: datetime time timezone"),
+    Known("an array of numbers", habits.typed_array, "array: array"),
     Known("a plain value", habits.filled, "builtins: object  uuid: UUID"),
     Known("an array of numbers", habits.rebuilt, "array: _array_reconstructor"),
     Known(

@@ -25,6 +25,7 @@ _ACTIVATIONS = """
     binary_cross_entropy_with_logits cosine_similarity pairwise_distance interpolate
 """
 _MATH = "relu sigmoid tanh exp log sin cos abs sqrt square softmax log_softmax mean sum max min add mul cat stack"
+_LAZY_LAYERS = "Linear " + _in_1d_to_3d("Conv ConvTranspose BatchNorm InstanceNorm")
 
 # A later row overrides an earlier one.
 ENTRIES = (
@@ -62,6 +63,7 @@ ENTRIES = (
         """
         torch.nested._internal.nested_tensor: NestedTensor
         torch.distributed.tensor|torch.distributed._tensor.api|torch.distributed.tensor._api: DTensor
+        torch.distributed._shard.sharded_tensor.api: ShardedTensor
         """,
     ),
     Known(
@@ -127,9 +129,11 @@ ENTRIES = (
         """,
     ),
     Known(
-        "a method that a scheduler or scaler keeps",
+        "a method that a layer, scheduler or scaler keeps",
         habits.mentioned,
-        """
+        f"""
+        torch.nn.modules.linear|torch.nn.modules.conv|torch.nn.modules.batchnorm|torch.nn.modules.instancenorm:
+            {" ".join(f"Lazy{layer}._infer_parameters Lazy{layer}._lazy_load_hook" for layer in _LAZY_LAYERS.split())}
         torch.optim.lr_scheduler: OneCycleLR._annealing_cos OneCycleLR._annealing_linear CyclicLR._exp_range_scale_fn
             CyclicLR._triangular_scale_fn CyclicLR._triangular2_scale_fn
         torch.optim.swa_utils: SWALR._cosine_anneal SWALR._linear_anneal
@@ -157,6 +161,10 @@ ENTRIES = (
         torch.distributed.checkpoint.filesystem: _StorageInfo _StoragePrefix
         torch.distributed.checkpoint.planner: BytesIOWriteData SavePlan TensorWriteData WriteItem
         torch.distributed._shard.sharded_tensor.metadata: ShardedTensorMetadata TensorProperties
+        torch.distributed._shard.sharded_tensor.api: ShardedTensor.ProcessGroupState
+        torch.distributed._shard.sharded_tensor.shard: Shard
+        torch.distributed._shard.sharding_spec.chunk_sharding_spec: ChunkShardingSpec
+        torch.distributed._shard.sharding_spec.api: EnumerableShardingSpec
         torch.distributed._shard.metadata: ShardMetadata  torch.distributed.remote_device: _remote_device
         torch.distributed.fsdp.api: CPUOffload FullOptimStateDictConfig FullStateDictConfig MixedPrecision
             ShardedOptimStateDictConfig ShardedStateDictConfig
