@@ -53,7 +53,7 @@ def _check_ranks(checkpoint: Checkpoint) -> None:
 
 def _check_counters(checkpoint: DistributedCheckpoint) -> list[Finding]:
     try:
-        return list(check_step_counters(checkpoint.optimizer_steps))
+        return list(check_step_counters(checkpoint.optimizer_steps, checkpoint.step))
     except CheckpointError as failure:  # Damage in the optimizer's items does not touch the weights.
         checkpoint.findings.append(failure.finding)
         return []

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -30,7 +30,7 @@ _OTHER_SAVE = "it is from another save than .metadata: use files from one and th
 @dataclass(eq=False, repr=False)
 class DistributedCheckpoint(Checkpoint):
     optimizer_steps: list[Tensor] = field(default_factory=list)
-    """Adam's counters. Each is written by one rank only, so they date the files."""
+    """Adam's counters. They date the files that they lie in."""
 
 
 class _LazyPieces(Sequence[Piece]):
@@ -92,20 +92,29 @@ def _require_metadata_of_each_rank(candidate: Candidate) -> None:
 class _Reader:
     def __init__(self, checkpoint: DistributedCheckpoint, data: dict[str, File], files: Files, path: str) -> None:
         self._checkpoint, self._data, self._files, self._metadata_path = checkpoint, data, files, path
-        self._is_covered = True
 
     def read(self, entries: dict[str, Entry], request: Request) -> None:
         checkpoint = self._checkpoint
         self._check_files(entries)
         values = [(entry.place, self._value(name, entry)) for name, entry in entries.items()]
         checkpoint.state = _nested(values, self._metadata_path)
-        checkpoint.optimizer_steps = [
-            value for place, value in values if place[-1] == "step" and "state" in place and isinstance(value, Tensor)
-        ]
+        checkpoint.optimizer_steps = list(self._step_counters(entries))
         take_weights(checkpoint, request.key)
-        for tensor in checkpoint.weights.values():
-            if isinstance(tensor, Tensor):
-                len(tensor.pieces)  # Reads and checks the items.
+        is_ambiguous = checkpoint.undecided is not None and checkpoint.undecided.code == "ambiguous"
+        try:
+            for value in (value for _, value in values) if is_ambiguous else checkpoint.weights.values():
+                if isinstance(value, Tensor):
+                    len(value.pieces)  # Reads and checks the items.
+        except CheckpointError:
+            checkpoint.weights, checkpoint.undecided = {}, None  # Even counting them would raise again.
+            raise
+
+    def _step_counters(self, entries: dict[str, Entry]) -> Iterator[Tensor]:
+        for name, entry in entries.items():
+            if entry.place[-1] == "step" and "state" in entry.place and entry.dtype and not entry.shape:
+                for chunk, first in entry.items.items():
+                    for item in (first, *entry.replicas):
+                        yield self._value(name, replace(entry, items={chunk: item}))
 
     def _check_files(self, entries: dict[str, Entry]) -> None:
         items: dict[str, list[Item]] = {}
@@ -156,16 +165,19 @@ class _Reader:
 
     def _value(self, name: str, entry: Entry) -> Value:
         if entry.dtype is not None:
-            fault = coverage_fault(entry.shape, list(entry.items))
-            if fault and self._is_covered:  # One lost rank leaves holes in nearly every tensor.
-                self._is_covered = False
-                self._checkpoint.findings.append(self._uncovered(name, fault).finding)
+            if fault := coverage_fault(entry.shape, list(entry.items)):
+                self._report_once(self._uncovered(name, fault).finding)
             return Tensor(entry.dtype, entry.shape, _LazyPieces(partial(self._pieces, name, entry, fault)), entry.dtype)
         try:
             return self._open(next(iter(entry.items.values()))).root
         except CheckpointError as failure:
-            self._checkpoint.findings.append(failure.finding)
+            self._report_once(failure.finding)
             return None
+
+    def _report_once(self, finding: Finding) -> None:
+        """One lost or foreign file spoils hundreds of items."""
+        if all((known.code, known.path) != (finding.code, finding.path) for known in self._checkpoint.findings):
+            self._checkpoint.findings.append(finding)
 
     def _uncovered(self, name: str, fault: str) -> CheckpointError:
         if fault.startswith("has holes") and not self._metadata_path.endswith(f"/{names.DCP_METADATA}"):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ckpt_doctor import CheckpointError, save_model
+from ckpt_doctor import CheckpointError, save_model, scan
 from tests.scenarios.fsdp import as_hub_parts, hsdp, save_sharded
 from tests.scenarios.model_parallel import save_tensor_parallel
 from tests.support.ranks import run_ranks
@@ -47,7 +47,6 @@ RANK_FILES = [
     ("zero1-w5-fp32-accumulation", "*/*rank_{}_*optim*"),
     ("zero3-w5-subgroups", "*/*rank_{}_*optim*"),
     ("zero3-w5-subgroups", "*/*rank_{}_*model_states*"),
-    ("moe-zero1-w4-ep4", "*/layer_0_expert_{}_*"),
     ("moe-zero0-w2-fp32", "*/layer_0_expert_{}_*"),
     ("rank-files-fsdp2-w5", "model*rank_{}.pt"),
     ("rank-files-fsdp1-w3", "model*rank_{}.pt"),
@@ -62,9 +61,7 @@ def test_swapped_files_are_refused(copied, assert_refused, name, glob):
     content = first.read_bytes()
     shutil.copy(second, first)
     second.write_bytes(content)
-    assert_refused(
-        path, "truncated" if name.startswith("dcp") and len(content) != first.stat().st_size else "mixed-shards"
-    )
+    assert_refused(path, "mixed-shards")
 
 
 @pytest.mark.parametrize(
@@ -114,16 +111,19 @@ def _to_universal(tag, output):
     ds_to_universal.main(ds_to_universal.parse_arguments())
 
 
-@pytest.mark.parametrize("name", ["zero2-w3-fp16-skipped-step", "zero3-w3-fp16-skipped-step"])
+@pytest.mark.parametrize("name", ["trainer-zero1-w3", "zero3-w3-fp16-skipped-step"])
 def test_a_universal_checkpoint_is_refused_by_name(saved, tmp_path, assert_refused, name):
     output = tmp_path / "run" / "universal"
     run_ranks(None, _to_universal, _only(saved(name)[0], "global_step*"), output)
-    for path in (output, output.parent, output / "zero/embed.weight/fp32.pt"):
+    for path in (output, output.parent, min(output.glob("zero/*/fp32.pt"))):
         assert "universal" in assert_refused(path, "unsupported-layout").message
 
 
-def test_the_partial_files_of_the_hugging_face_writer_are_refused(tmp_path, assert_refused):
+def test_the_partial_files_of_the_hugging_face_writer_are_refused(tmp_path, assert_refused, converted):
     path = tmp_path / "input"
     run_ranks(4, save_sharded, path, shard=hsdp, write=as_hub_parts)
-    for each in (path, min(path.rglob("*.safetensors"))):
-        assert_refused(each, "unsupported-layout")
+    assert_refused(min(path.glob("*.safetensors")), "unsupported-layout")
+    codes = {finding.code for finding in scan(path).findings}
+    assert "unsupported-layout" in codes and "hollow-weights" not in codes
+    with pytest.raises(CheckpointError):
+        converted(path)

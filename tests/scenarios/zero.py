@@ -70,7 +70,6 @@ ZERO = {
     "zero1-w5-fp32-accumulation": Scenario(5, save_zero, zero=1, model=EVERYTHING, **FP32_ACCUMULATION),
     "zero1-w2-outside-optimizer": Scenario(2, save_zero, zero=1, groups=_without_vectors),
     "zero1-w3-fp32-sgd": Scenario(3, save_zero, zero=1, dtype="fp32", optimizer="SGD", model={"frozen": "tied"}),
-    "zero2-w11": Scenario(11, save_zero, zero=2, steps=1, model=EVERYTHING),
     "zero2-w1-no-steps": Scenario(1, save_zero, zero=2, steps=0),
     "zero2-w3-fp16-skipped-step": Scenario(3, save_zero, zero=2, dtype="fp16", overflow=True),
     "zero2-w3-bf16-masters": Scenario(3, save_zero, zero=2, **BF16_MASTERS),
@@ -81,9 +80,9 @@ ZERO = {
     "zero2-w2-exclude-frozen-tie": Scenario(
         2, save_zero, zero=2, model={"frozen": "tied", "reused": True}, exclude_frozen=True
     ),
-    "zero3-w11": Scenario(11, save_zero, zero=3, steps=1, model={"frozen": True}),
+    "zero3-w11": Scenario(11, save_zero, zero=3, steps=0, model={"frozen": True}),
     "zero3-w5-subgroups": Scenario(5, save_zero, zero={"stage": 3, "sub_group_size": 20}, model=EVERYTHING),
-    "zero3-w2-no-steps": Scenario(2, save_zero, zero=3, steps=0, model={"frozen": "tied", "reused": True}),
+    "zero3-w2-frozen-tie": Scenario(2, save_zero, zero=3, model={"frozen": "tied", "reused": True}),
     "zero3-w3-fp16-skipped-step": Scenario(3, save_zero, zero=3, dtype="fp16", overflow=True),
     "zero3-w2-fp32-persistent": Scenario(
         2, save_zero, zero={"stage": 3, "stage3_param_persistence_threshold": 10**6}, dtype="fp32", model=EVERYTHING

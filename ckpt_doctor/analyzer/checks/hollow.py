@@ -16,6 +16,8 @@ _ADAPTER_NAME = re.compile(r"(\.lora_[A-Za-z_]+)\.[^.]+")
 
 
 def check_hollow(checkpoint: Checkpoint, files: Files) -> Iterator[Finding]:
+    if checkpoint.undecided and checkpoint.undecided.code == "unsupported-layout":
+        return  # Its weights were set aside, not found empty.
     home = checkpoint.homes[0] if checkpoint.homes else None
     model = _model_states_beside(home, files) if home else None
     reason = _placeholders(checkpoint) or (_contradiction(checkpoint, model) if model else None)

@@ -51,7 +51,7 @@ def _sample(storage: Storage, tensor: Tensor) -> list[float]:
     return [number for place in sample_places(0, items) for number in peek(whole, *place) or ()]
 
 
-def check_step_counters(counters: list[Tensor]) -> Iterator[Finding]:
+def check_step_counters(counters: list[Tensor], expected: int | None) -> Iterator[Finding]:
     """Parameters may have been stepped unequally often, but not exactly by the file that holds their counter."""
     steps: dict[str, list[int | None]] = {}
     for counter in counters:
@@ -59,7 +59,7 @@ def check_step_counters(counters: list[Tensor]) -> Iterator[Finding]:
     if sum(map(len, steps.values())) < 2 * len(steps) or any(len(set(found)) > 1 for found in steps.values()):
         return
     votes = Counter(found[0] or 0 for found in steps.values())
-    usual = max(votes, key=lambda step: (votes[step], step), default=0)
+    usual = max(votes, key=lambda step: (votes[step], step == expected, step), default=0)
     for path, found in steps.items():
         if (found[0] or 0) != usual:
             yield error("mixed-shards", path, f"it is from optimizer step {found[0]}, the rest from {usual}", SAME_SAVE)
