@@ -68,7 +68,7 @@ def compare(
         if name in distances:
             change = _with_distance(change, distances[name], a.dtype.has_numbers)
         elif tolerance and a.shape == b.shape:
-            if is_cast or _is_opaque(a):
+            if is_cast or _has_no_values(a) or _has_no_values(b):
                 not_compared.append(name)
             else:
                 change = replace(change, differs=not _are_stored_alike(a, b))
@@ -111,9 +111,8 @@ def _with_distance(change: Change, found: Distance, has_numbers: bool) -> Change
     )
 
 
-def _is_opaque(tensor: AnyTensor) -> bool:
-    """An object that only holds tensors somewhere, with no call that rebuilds it."""
-    return isinstance(tensor, SpecialTensor) and tensor.kind == "opaque" and not tensor.args
+def _has_no_values(tensor: AnyTensor) -> bool:
+    return isinstance(tensor, SpecialTensor) and (tensor.kind == "meta" or not tensor.args)
 
 
 def _are_stored_alike(a: AnyTensor, b: AnyTensor) -> bool:
@@ -127,6 +126,8 @@ def _is_same_part(a: Value, b: Value) -> bool:
             return _is_same_part(buffer_of(a), buffer_of(b))
         case Tensor(), Tensor():
             return (a.dtype, a.shape) == (b.dtype, b.shape) and not distance(a, b, _EXACT, lambda _: None).differing
+        case SpecialTensor(), SpecialTensor():
+            return bool(a.function == b.function)
         case Instance(), Instance():
             return bool(a.name == b.name)
         case Array(data=bytes()), Array():

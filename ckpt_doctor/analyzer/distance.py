@@ -84,9 +84,11 @@ def _is_too_wide(values: Values, widened: Values) -> bool:
 
 def _exact_gaps(a: Values, b: Values) -> Values:
     """In Python's own numbers, for integers that float64 would round."""
-    x, y = (
-        each.astype(object) if each.dtype.kind in "iu" else np.frompyfunc(Fraction, 1, 1)(each.real.astype(np.float64))
-        for each in (a, b)
-    )
-    gaps: Values = np.abs(x - y)
+    gaps: Values = np.abs(_exact(a) - _exact(b))
     return np.hypot(gaps.astype(np.float64), a.imag - b.imag) if "c" in (a.dtype.kind, b.dtype.kind) else gaps
+
+
+def _exact(values: Values) -> Values:
+    if values.dtype.kind in "iu":
+        return values.astype(object)
+    return np.array([Fraction(value) for value in values.real.astype(np.float64).tolist()], object)

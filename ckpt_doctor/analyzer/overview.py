@@ -13,7 +13,7 @@ from ckpt_doctor.core.text import natural_order
 from ckpt_doctor.core.values import Value, walk
 from ckpt_doctor.loaders import names
 from ckpt_doctor.loaders.checkpoint import Checkpoint
-from ckpt_doctor.loaders.deepspeed.load import ZeroCheckpoint
+from ckpt_doctor.loaders.deepspeed.checkpoint import ZeroCheckpoint
 from ckpt_doctor.loaders.file import File
 from ckpt_doctor.loaders.formats import Files
 from ckpt_doctor.loaders.trainer_folder import TrainerFolder
@@ -65,7 +65,7 @@ def saves_in(found: Examination, files: Files) -> list[Save]:
             saves.append(Save(checkpoint.path, checkpoint.step, [checkpoint], checkpoint.files, findings))
     if len(saves) > 1:
         return sorted(saves, key=lambda save: (save.step is None, save.step or 0, natural_order(save.path)))
-    everything = list({file.path: file for each in (found, *found.checkpoints) for file in each.files}.values())
+    everything = list(dict.fromkeys([*found.files, *(file for each in found.checkpoints for file in each.files)]))
     return [Save(found.surveys[0].path, None, found.checkpoints, everything, found.findings)]
 
 

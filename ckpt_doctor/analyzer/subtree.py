@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from ckpt_doctor.core.findings import refusal
+from ckpt_doctor.core.findings import CheckpointError, refusal
 from ckpt_doctor.core.tensors import SpecialTensor, Tensor
 from ckpt_doctor.core.text import command, fold_numbers
 from ckpt_doctor.core.values import Value, children, key_text
@@ -27,8 +27,10 @@ def subtree(key: str, checkpoint: Checkpoint, files: list[File]) -> Subtree:
     by_path = {file.path: file for file in files}
     for first, *_ in fold_numbers(by_path).values():  # One rank's file stands for the others.
         file = by_path[first]
-        if found := _in_tree(key, file.root, Checkpoint(file.path, file.format, f"in {file.source.name}", [file])):
+        if found := _in_tree(key, file.root, Checkpoint(file.path, file.format, f"{file.format} file", [file])):
             return found
+    if checkpoint.faults:
+        raise CheckpointError(checkpoint.faults[0])
     help = f"see what it holds: {command('show', checkpoint.path)}"
     raise refusal("no-such-key", checkpoint.path, f"it holds nothing under {key}", help)
 

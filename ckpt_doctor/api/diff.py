@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Mapping
 
+from ckpt_doctor.analyzer.checks.expansion import require_proportionate
 from ckpt_doctor.analyzer.choice import choose
 from ckpt_doctor.analyzer.diff import DiffReport, compare
 from ckpt_doctor.analyzer.distance import Tolerance
@@ -14,7 +15,9 @@ from ckpt_doctor.core.findings import misuse
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.core.spool import release_spools
+from ckpt_doctor.core.tensors import Tensor
 from ckpt_doctor.core.text import command
+from ckpt_doctor.core.values import walk
 from ckpt_doctor.loaders.checkpoint import Request
 from ckpt_doctor.loaders.discovery import PathLike
 from ckpt_doctor.loaders.formats import Files
@@ -80,6 +83,9 @@ class _Side:
     def __init__(self, label: str, path: PathLike, key: str | None, weights: str) -> None:
         self.checkpoint = choose([os.fspath(path)], Files(), Request(key, weights=weights))
         self.checkpoint.require_weights()
+        # Loading weighed the dense tensors only, not the parts of sparse ones.
+        size = sum(part.nbytes for _, part in walk(self.checkpoint.weights) if isinstance(part, Tensor))
+        require_proportionate(size, self.checkpoint.files, self.checkpoint.path)
         self.label = label
         self.weights: Weights = self.checkpoint.weights
         self._flags = [*(("--key", key) if key else ()), *(("--weights", weights) if weights != "auto" else ())]

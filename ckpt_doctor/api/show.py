@@ -1,7 +1,7 @@
 """What `show` prints. It is not exported: a script has `open_checkpoint` and `load`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckpt_doctor.analyzer.choice import choose
@@ -35,13 +35,13 @@ class ShowReport:
     """Where the tensors, or else the values, lie in the file."""
     parameters: int
     tensors: list[TensorReport]
-    values: Any
-    bytes: ByteShares | None
-    trainer: TrainerReport | None
-    checkpoints: list[SaveReport]
-    """Empty unless the path holds several."""
     remarks: list[str]
     findings: list[Finding]
+    values: Any = None
+    bytes: ByteShares | None = None
+    trainer: TrainerReport | None = None
+    checkpoints: list[SaveReport] = field(default_factory=list)
+    """Empty unless the path holds several."""
 
 
 def show(
@@ -63,36 +63,42 @@ def show(
             raise CheckpointError(found.findings[0])
         saves = saves_in(found, files)
         checkpoint = _chosen(path, found, files, Request(tag=tag, weights=weights))
-        save = next((save for save in saves if any(each.path == checkpoint.path for each in save.checkpoints)), None)
-        save = save or saves[-1]
-        trainer = _trainer(save, found)
-        if key is None:
-            values, depth = _beside_weights(checkpoint), _DEPTH_ALONE
-            if checkpoint.weights or checkpoint.kind == "folder":
-                depth = _DEPTH_IN_PASSING
-        else:
+        save = next((save for save in saves if checkpoint.path in (each.path for each in save.checkpoints)), saves[-1])
+        if key is not None:
             key = key.strip(".")
-            (checkpoint, values), depth = subtree(key, checkpoint, [*found.files, *save.files]), _DEPTH_UNDER_KEY
-        errors = [each for each in (*checkpoint.faults, *save.findings) if each.severity is Severity.ERROR]
-        if errors and not (checkpoint.weights or values or trainer or saves[1:]):
-            raise CheckpointError(errors[0])
-        is_whole = key is None and checkpoint.weights
-        return ShowReport(
-            SCHEMA_VERSION,
-            checkpoint.path,
-            checkpoint.kind,
-            checkpoint.title,
-            checkpoint.step,
-            key=checkpoint.key or key or "",
-            parameters=checkpoint.parameters,
-            tensors=inventory(checkpoint, stats=stats, progress=progress) if stats or not key or not values else [],
-            values=outline(key or "", values[0], checkpoint.path, depth if is_brief else None) if values else None,
-            bytes=byte_shares(checkpoint, save) if is_whole else None,
-            trainer=trainer if key is None else None,
-            checkpoints=[each.report() for each in saves] if saves[1:] and key is None else [],
-            remarks=checkpoint.remarks + _why_no_weights(checkpoint),
-            findings=list(dict.fromkeys(errors)),
+            part, values = subtree(key, checkpoint, save.files)
+            tensors = inventory(part, stats=stats, progress=progress) if stats or not values else []
+            plain = outline(key, values[0], part.path, _DEPTH_UNDER_KEY if is_brief else None) if values else None
+            return replace(_report(part, save, tensors), key=key, values=plain)
+        values = _beside_weights(checkpoint)
+        depth = _DEPTH_IN_PASSING if checkpoint.weights or checkpoint.kind == "folder" else _DEPTH_ALONE
+        report = replace(
+            _report(checkpoint, save, inventory(checkpoint, stats=stats, progress=progress)),
+            values=outline("", values[0], checkpoint.path, depth if is_brief else None) if values else None,
+            bytes=byte_shares(checkpoint, save) if checkpoint.weights else None,
+            trainer=_trainer(save, found),
+            checkpoints=[each.report() for each in saves] if saves[1:] else [],
         )
+    if report.findings and not (report.tensors or values or report.trainer or report.checkpoints):
+        raise CheckpointError(report.findings[0])
+    return report
+
+
+def _report(checkpoint: Checkpoint, save: Save, tensors: list[TensorReport]) -> ShowReport:
+    errors = (each for each in (*checkpoint.faults, *save.findings) if each.severity is Severity.ERROR)
+    reason = checkpoint.undecided
+    return ShowReport(
+        SCHEMA_VERSION,
+        checkpoint.path,
+        checkpoint.kind,
+        checkpoint.title,
+        checkpoint.step,
+        checkpoint.key,
+        sum(tensor.parameters for tensor in tensors if not tensor.tied_to),
+        tensors,
+        remarks=checkpoint.remarks + ([reason.message] if reason and reason.code != "no-weights" else []),
+        findings=list(dict.fromkeys(errors)),
+    )
 
 
 def _chosen(path: str, found: Examination, files: Files, request: Request) -> Checkpoint:
@@ -135,8 +141,3 @@ def _beside_weights(checkpoint: Checkpoint) -> list[Value]:
         if key_text(name).partition(".")[0] in shown and (checkpoint.key or key_text(name) not in checkpoint.weights)
     }
     return [rest] if rest else []
-
-
-def _why_no_weights(checkpoint: Checkpoint) -> list[str]:
-    reason = checkpoint.undecided
-    return [reason.message] if reason and reason.code != "no-weights" else []

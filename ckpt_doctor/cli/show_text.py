@@ -20,8 +20,7 @@ _MOST_FINDINGS = 3
 def print_report(report: ShowReport, everything: bool) -> None:
     console = Console(width=width(), color_system=None if os.environ.get("NO_COLOR") else "auto")
     if report.checkpoints:
-        say(counted(len(report.checkpoints), "checkpoint"), bold=True)
-        _draw(console, _saves_table(report.checkpoints))
+        _print_saves(report.checkpoints, console)
     if report.kind != "folder" or not report.checkpoints:
         if report.checkpoints:
             say()
@@ -52,14 +51,17 @@ def _draw(console: Console, drawing: object) -> None:
     print("\n".join(line.rstrip() for line in captured.get().split("\n")), end="", flush=True)
 
 
-def _saves_table(saves: list[SaveReport]) -> Table:
+def _print_saves(saves: list[SaveReport], console: Console) -> None:
+    shared = os.path.commonprefix([save.path for save in saves])  # noqa: RUF071  # commonpath would break a URL.
+    folder = shared.rpartition("/")[0]
+    say(f"{counted(len(saves), 'checkpoint')} in {folder or '.'}", bold=True)
     columns = Column("path", overflow="fold"), Column("step", justify="right"), Column("size", justify="right")
     table = Table(*columns, "health", box=None, padding=(0, 0, 0, 2), header_style="dim")
     for save in saves:
         health = Text(", ".join(save.errors), "red") if save.errors else Text("no errors", "green")
         step = "" if save.step is None else f"{save.step:,}"
-        table.add_row(Text(printable(save.path)), step, human_bytes(save.bytes), health)
-    return table
+        table.add_row(Text(printable(save.path.removeprefix(f"{folder}/"))), step, human_bytes(save.bytes), health)
+    _draw(console, table)
 
 
 def _print_heading(report: ShowReport) -> None:

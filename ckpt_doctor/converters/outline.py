@@ -39,11 +39,8 @@ class _Outliner:
 
     def visit(self, name: str, original: Value, depth: int) -> Any:
         self._room -= 1 + len(self._enclosing) + len(name) // 100  # Deep values cost more: they are indented.
-        if isinstance(original, (Tensor, SpecialTensor)):
-            return _tensor(original, may_fetch=not self._enclosing)
-        if isinstance(original, Array):
-            tensor = original.as_tensor(self._path)
-            return _tensor(tensor, True) if tensor else Description(f"<numpy {original.descr} {list(original.shape)}>")
+        if isinstance(original, (Tensor, SpecialTensor, Array)):
+            return self._numbers(original)
         if id(original) in self._enclosing:
             return Description("<cycle>")
         value = simplified(original)
@@ -77,6 +74,18 @@ class _Outliner:
         members = [self.visit("", member, depth - 1) for member in value[: self._most(True)] if self._room > 0]
         return members + ([Description(f"<{rest:,} more>")] if (rest := len(value) - len(members)) else [])
 
+    def _numbers(self, value: AnyTensor | Array) -> Any:
+        """A tensor that the key names is spelled out if it is short; any other only if it is one number at hand."""
+        if isinstance(value, Array):
+            if (converted := value.as_tensor(self._path)) is None:
+                return Description(f"<numpy {value.descr} {list(value.shape)}>")
+            value = converted
+        if isinstance(value, Tensor) and len(value.shape) <= 1 and 0 < value.numel <= _LARGEST_SPELLED_OUT:
+            is_at_hand = value.numel == 1 and not any(piece.storage.source.is_remote for piece in value.pieces)
+            if (is_at_hand or not self._enclosing) and (numbers := peek(value, 0, value.numel)):
+                return list(map(_number, numbers)) if value.shape else _number(numbers[0])
+        return Description(f"<{dtype_label(value)} {list(value.shape)}>")
+
     def _scalar(self, name: str, value: Value) -> Any:
         if isinstance(value, str):
             self._room -= len(value) // 100
@@ -101,12 +110,3 @@ def _counted(value: Any) -> Description:
     if isinstance(value, dict) and isinstance(name := value.get(CLASS), str):
         return Description(f"<{name[:_TEXT_IN_BRIEF]}>")
     return Description(f"<{counted(len(value), 'key' if isinstance(value, dict) else 'item')}>")
-
-
-def _tensor(tensor: AnyTensor, may_fetch: bool) -> Any:
-    """A few numbers are spelled out, unless each such tensor would cost a request."""
-    if isinstance(tensor, Tensor) and len(tensor.shape) <= 1 and 0 < tensor.numel <= _LARGEST_SPELLED_OUT:
-        is_near = may_fetch or not any(piece.storage.source.is_remote for piece in tensor.pieces)
-        if is_near and (numbers := peek(tensor, 0, tensor.numel)):
-            return list(map(_number, numbers)) if tensor.shape else _number(numbers[0])
-    return Description(f"<{dtype_label(tensor)} {list(tensor.shape)}>")

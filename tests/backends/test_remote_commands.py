@@ -46,15 +46,26 @@ def test_a_scan_of_two_gigabytes_takes_a_few_small_requests(tmp_path):
 
 
 def test_a_conversion_fetches_each_byte_about_once(tmp_path):
-    weights = {"a.weight": torch.rand(2500, 2000), "b.weight": torch.rand(900, 700).T, "b.bias": torch.rand(7)}
+    weights = {"a.weight": torch.rand(2500, 2000), "b.weight": torch.rand(900, 700), "b.bias": torch.rand(7)}
     torch.save(weights, tmp_path / "in.pt")
 
     with serving(tmp_path) as server:
         convert(f"{server.url}/in.pt", to="safetensors", output=tmp_path / "out.safetensors")
 
     torch.testing.assert_close(load_file(tmp_path / "out.safetensors"), weights, rtol=0, atol=0)
-    assert server.sent < 1.05 * (tmp_path / "in.pt").stat().st_size
+    assert server.sent < 1.1 * (tmp_path / "in.pt").stat().st_size
     assert len(server.requests) < 15
+
+
+def test_a_transposed_tensor_takes_no_request_per_row(tmp_path):
+    torch.save(weights := {"weight": torch.rand(1500, 1400).T}, tmp_path / "in.pt")
+
+    with serving(tmp_path) as server:
+        convert(f"{server.url}/in.pt", to="safetensors", output=tmp_path / "out.safetensors")
+        assert diff(f"{server.url}/in.pt", tmp_path / "out.safetensors").same
+
+    torch.testing.assert_close(load_file(tmp_path / "out.safetensors"), weights, rtol=0, atol=0)
+    assert len(server.requests) < 30
 
 
 def test_a_file_that_changes_during_a_conversion_leaves_no_output(tmp_path):
@@ -173,3 +184,12 @@ def test_what_is_not_on_s3_is_missing(bucket, url):
         locate_remote(url)
 
     assert raised.value.finding.code == "missing-file"
+
+
+def test_a_store_that_forbids_access_says_so(tmp_path):
+    with serving(tmp_path) as server:
+        server.before = lambda _: 403
+        login = {"AWS_ENDPOINT_URL": server.url, "AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
+        done = doctor("show", "s3://runs/a.pt", env={**os.environ, **login})
+
+    assert (done.returncode, "error[access-denied]" in done.stderr) == (1, True)

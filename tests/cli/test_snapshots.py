@@ -40,7 +40,7 @@ REPORTS = {
     "show-lightning": ("lightning-namespace", "show epoch=1-step=6.ckpt", None),
     "show-key": ("lightning-namespace", "show epoch=1-step=6.ckpt --key optimizer_states.0", None),
     "show-frozen-stats": ("zero1-w2-bf16-frozen", "show --stats", None),
-    "diff-same": ("hf-zero2-w2-qwen2", "diff checkpoint-4 checkpoint-4/global_step4", None),
+    "diff-same": ("hf-zero2-w2-qwen2", "diff checkpoint-4 checkpoint-4/model.safetensors --weights module", None),
     "diff-edited": ("hf-plain-llama", "diff checkpoint-4 edited.pt", edit_a_copy),
 }
 

@@ -54,10 +54,13 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._send_file(self.server.folder / unquote(url.path[1:]))
 
+    def do_HEAD(self):
+        self._answer(self.server.before(self) or 405)
+
     def _answer(self, status, content=None, **headers):
         body = json.dumps(content).encode()
         self._start(status, len(body), headers)
-        self.wfile.write(body)
+        self.wfile.write(body if self.command == "GET" else b"")
 
     def _start(self, status, length, headers):
         self.send_response(status)

@@ -36,8 +36,10 @@ def status_failure(path: str, status: int) -> CheckpointError:
 
 
 def _failure(path: str, failure: BaseException) -> CheckpointError:
-    if isinstance(status := getattr(getattr(failure, "response", None), "status_code", None), int):
-        return status_failure(path, status)
+    causes = list(_causes(failure))
+    for cause in causes:
+        if isinstance(status := getattr(getattr(cause, "response", None), "status_code", None), int):
+            return status_failure(path, status)
     if isinstance(failure, FileNotFoundError):
         return refusal("missing-file", path, "no such file or folder", "check the URL")
     if isinstance(failure, ImportError):
@@ -46,9 +48,14 @@ def _failure(path: str, failure: BaseException) -> CheckpointError:
     if isinstance(failure, PermissionError) or "Credentials" in type(failure).__name__:
         help = "set up credentials as for the store's own tools; for a public S3 bucket, set FSSPEC_S3_ANON=true"
         return refusal("access-denied", path, f"access was refused: {_words(failure)}", help)
-    while cause := failure.__cause__ or (None if failure.__suppress_context__ else failure.__context__):
-        failure = cause  # The innermost says it best: "Connection refused".
-    return refusal("network-error", path, f"the request failed: {_words(failure)}", _AGAIN)
+    # The innermost says it best: "Connection refused".
+    return refusal("network-error", path, f"the request failed: {_words(causes[-1])}", _AGAIN)
+
+
+def _causes(failure: BaseException | None) -> Iterator[BaseException]:
+    while failure is not None:
+        yield failure
+        failure = failure.__cause__ if failure.__suppress_context__ else failure.__context__
 
 
 def _words(failure: BaseException) -> str:

@@ -66,11 +66,12 @@ class _HubFile(WebFile):
 
 def locate(address: Address) -> tuple[Folder, Source | None]:
     # Imported late: it takes longer than a scan, and other URLs do not need it.
-    from huggingface_hub import HfApi, RepoFile, hf_hub_url
+    from huggingface_hub import HfApi, RepoFile, constants, hf_hub_url
     from huggingface_hub.utils import build_hf_headers
 
     api, top, repository = HfApi(), address.top, address.repository
-    commit = api.repo_info(repository, repo_type=address.type, revision=address.revision).sha
+    timeout = constants.HF_HUB_ETAG_TIMEOUT
+    commit = api.repo_info(repository, repo_type=address.type, revision=address.revision, timeout=timeout).sha
     pinned = {"repo_type": address.type, "revision": commit}
     headers = build_hf_headers(library_name="ckpt-doctor")
 
