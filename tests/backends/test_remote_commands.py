@@ -1,9 +1,13 @@
 """The commands on a web server, a Hub and an S3 store, all on loopback."""
 
+import functools
 import json
+import mmap
 import os
 import subprocess
 import sys
+import zipfile
+import zlib
 
 import boto3
 import fsspec
@@ -23,7 +27,7 @@ TOKEN = "hf_" + "x" * 34
 
 
 def large_file(path):
-    """The 1.9 GB Llama of the benchmarks, with a hole in place of each tensor's bytes."""
+    """The 1.9 GB Llama of the benchmarks with all weights zero, as holes that take no room on disk."""
     hidden, inner, vocabulary = 2048, 5504, 17321
     layer = {f"self_attn.{name}_proj": (hidden, hidden) for name in "qkvo"} | {"input_layernorm": (hidden,)}
     layer |= {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden), "mlp.down_proj": (hidden, inner)}
@@ -31,6 +35,11 @@ def large_file(path):
     shapes |= dict.fromkeys(["model.embed_tokens", "lm_head"], (vocabulary, hidden))
     with torch.serialization.skip_data():
         torch.save({f"{name}.weight": torch.empty(shape) for name, shape in shapes.items()}, path)
+    crc_of_zeros = functools.cache(lambda size: zlib.crc32(bytes(size)).to_bytes(4, "little"))
+    with zipfile.ZipFile(path) as archive, path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as data:
+        for member in (member for member in archive.infolist() if "/data/" in member.filename):
+            crc = data.find(member.filename.encode(), archive.start_dir) - 30  # In the directory, before the name.
+            data[crc : crc + 4] = crc_of_zeros(member.file_size)
     return sum(torch.Size(shape).numel() for shape in shapes.values())
 
 
@@ -38,8 +47,10 @@ def test_a_scan_of_two_gigabytes_takes_a_few_small_requests(tmp_path):
     parameters = large_file(tmp_path / "pytorch_model.bin")
 
     with serving(tmp_path) as server:
-        [checkpoint] = scan(f"{server.url}/pytorch_model.bin").checkpoints
+        report = scan(f"{server.url}/pytorch_model.bin")
 
+    [checkpoint] = report.checkpoints
+    assert not report.findings
     assert (checkpoint.parameters, checkpoint.bytes // 10**8) == (parameters, 19)
     assert len(server.requests) <= 10
     assert server.sent < 2_000_000
