@@ -61,14 +61,18 @@ def _print_report(report: api.RepairReport, flags: list[str]) -> None:
     for cure in report.cures:
         _print_cure(cure)
     addressed = {cure.path for cure in report.cures if is_plan or cure in held_back}
-    # Trainer never reads training_args.bin back, so what torch makes of it has no bearing on a resume.
-    left = (f for f in report.findings if not (f.code == "needs-allowlist" and f.path.endswith(TRAINING_ARGS)))
-    for finding in {(f.code, f.message): f for f in left if f.path not in addressed}.values():
+    left = [finding for finding in report.findings if finding.path not in addressed]
+    for finding in {(f.code, f.message): f for f in left if f.code != "needs-allowlist"}.values():
         say()
         print_finding(finding)
     for remark in report.remarks:
         say()
         paragraph(remark)
+    # Trainer never reads training_args.bin back, so what torch makes of it has no bearing on a resume.
+    if any(finding.code == "needs-allowlist" and not finding.path.endswith(TRAINING_ARGS) for finding in left):
+        say()
+        say("Some files must keep their classes. If torch.load refuses one, allow them:")
+        say(f"  {command('allowlist', report.output or report.path)}", bold=True)
     if is_plan and len(held_back) < len(report.cures):
         _suggest("To apply this, keeping backups (or -o DIR for a copy):", report.path, *flags, "--in-place")
     if held_back:

@@ -1,7 +1,5 @@
 """Cures for one torch file or pickle: truncated, secret, needs-allowlist and needs-rewrite."""
 
-from collections.abc import Callable
-
 from ckpt_doctor.analyzer.checks.secrets import check_secrets, is_secret
 from ckpt_doctor.analyzer.weights_only.judge import Judge
 from ckpt_doctor.converters.outputs import OutputFile, SmallFile
@@ -27,7 +25,9 @@ def cure_torch_file(case: Case, folder: Folder, file: File) -> Cure | None:
     if file.root is None or any(finding.code != "truncated" for finding in file.errors):
         return None
     has_secret = any(check_secrets(file))
-    if file.errors and any(storage.lost for storage in file.get_storages()):
+    is_cut = file.errors and any(storage.lost for storage in file.get_storages())
+    # A cut that falls between two storages leaves none of them in part.
+    if is_cut or (file.errors and any(_is_lost(value) for _, value in walk(file.root))):
         return _salvage(case, folder, file)
     if _blocks_resume(case, file):
         output = TorchFile(file.source.name, _editable_root(file), case.release, file.path)
@@ -85,7 +85,7 @@ def _salvage(case: Case, folder: Folder, file: File) -> Cure | None:
         case.remarks.append(f"{file.path} is one rank's share of every tensor, so what survives in it is of no use.")
         return None
     root = _editable_root(file)
-    lost = _drop(root, lambda value: isinstance(value, Tensor) and not value.is_whole)
+    lost = _drop_lost(root)
     kept = sum(isinstance(value, Tensor) for _, value in walk(root))
     if not kept:
         case.remarks.append(f"No tensor survives in {file.path}.")
@@ -95,16 +95,20 @@ def _salvage(case: Case, folder: Folder, file: File) -> Cure | None:
     return Cure("truncated", folder, file.path, action, [output], notes=output.changes, loses=lost)
 
 
-def _drop(root: Value, is_lost: Callable[[Value], bool]) -> list[str]:
-    """Take values out of their dicts. In a list they become None, so that the others keep their places."""
+def _is_lost(value: Value) -> bool:
+    return isinstance(value, Tensor) and not value.is_whole
+
+
+def _drop_lost(root: Value) -> list[str]:
+    """Take lost tensors out of their dicts. In a list they become None, so that the others keep their places."""
     dropped = []
     for path, value in list(walk(root)):
         prefix = f"{path}." if path else ""
         for mapping in _mappings_in(value):
-            for key in [key for key, each in mapping.items() if is_lost(each)]:
+            for key in [key for key, each in mapping.items() if _is_lost(each)]:
                 del mapping[key]
                 dropped.append(prefix + key_text(key))
-        for index in [i for i, each in enumerate(value) if is_lost(each)] if isinstance(value, list) else ():
+        for index in [i for i, each in enumerate(value) if _is_lost(each)] if isinstance(value, list) else ():
             value[index] = None
             dropped.append(f"{prefix}{index}")
     return dropped

@@ -75,6 +75,18 @@ def test_a_cut_file_keeps_its_complete_tensors_only_when_allowed(tmp_path, name)
     same(load(tmp_path / "out" / name), {key: tensor for key, tensor in tensors().items() if key not in cure.loses})
 
 
+def test_a_zip_cut_between_two_tensors_keeps_those_before(tmp_path):
+    path = tmp_path / "last.ckpt"
+    torch.save({"state_dict": tensors(), "args": argparse.Namespace(lr=0.1)}, path)
+    with zipfile.ZipFile(path) as archive:
+        os.truncate(path, archive.getinfo("last/data/2").header_offset)
+
+    [cure] = repaired(path, allow_lossy=True).cures
+
+    assert cure.loses == ["state_dict.c", "state_dict.d"]
+    same(torch.load(path)["state_dict"], {name: tensors()[name] for name in "ab"})
+
+
 def test_a_salvaged_checkpoint_is_never_taken_for_whole(tmp_path):
     folder = checkpoint_of("hf-plain-llama", tmp_path)
     os.truncate(folder / "model.safetensors", 15000)
