@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckpt_doctor.analyzer.choice import choose
+from ckpt_doctor.analyzer.choice import choose_among
 from ckpt_doctor.analyzer.examination import Examination, examine
 from ckpt_doctor.analyzer.history import TrainerReport, trainer_report
 from ckpt_doctor.analyzer.inventory import TensorReport, inventory
@@ -62,7 +62,7 @@ def show(
         if not found.files:
             raise CheckpointError(found.findings[0])
         saves = saves_in(found, files)
-        checkpoint = _chosen(path, found, files, Request(tag=tag, weights=weights))
+        checkpoint = _chosen(found, files, Request(tag=tag, weights=weights))
         save = next((save for save in saves if checkpoint.path in (each.path for each in save.checkpoints)), saves[-1])
         if key is not None:
             key = key.strip(".")
@@ -101,10 +101,10 @@ def _report(checkpoint: Checkpoint, save: Save, tensors: list[TensorReport]) -> 
     )
 
 
-def _chosen(path: str, found: Examination, files: Files, request: Request) -> Checkpoint:
+def _chosen(found: Examination, files: Files, request: Request) -> Checkpoint:
     """A folder that stands for no one checkpoint still has things to show."""
     try:
-        return choose([path], files, request)
+        return choose_among(found.surveys, files, request)
     except CheckpointError as failure:
         if request != Request():
             raise
