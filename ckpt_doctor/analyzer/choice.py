@@ -23,10 +23,14 @@ _PREFERRED_NAMES = (
 
 def choose(paths: list[str], files: Files, request: Request) -> Checkpoint:
     """Raises `CheckpointError` if there is no checkpoint or no telling which. One with faults is returned."""
-    if request.weights not in ("auto", "master", "module"):
-        raise misuse("--weights", f"it is {request.weights!r}", "give auto, master or module")
     surveys = [survey(path) for path in paths]
     join_nodes(surveys)
+    return choose_among(surveys, files, request)
+
+
+def choose_among(surveys: list[Survey], files: Files, request: Request) -> Checkpoint:
+    if request.weights not in ("auto", "master", "module"):
+        raise misuse("--weights", f"it is {request.weights!r}", "give auto, master or module")
     chooser = _Chooser(max(surveys, key=_leads), files, request)
     checkpoint = chooser.choose()
     for other in surveys:

@@ -16,7 +16,7 @@ def run_on_cluster(address: str, work: Callable[[T], R], items: Sequence[T]) -> 
         import distributed
     except ImportError:
         help = "in a clone of ckpt-doctor, add the cluster extra: pip install '.[cluster]'"
-        raise refusal("missing-extra", address, "--dask needs Dask, which is not installed", help) from None
+        raise refusal("missing-package", address, "--dask needs Dask, which is not installed", help) from None
     help = "check that the scheduler is running, and that its workers have this release of ckpt-doctor"
     try:
         client = distributed.Client(address, set_as_default=False)

@@ -19,6 +19,7 @@ from ckpt_doctor.core.text import printable
 
 WANTS_JSON = "ckpt_doctor.wants_json"
 COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.NOTE: "cyan"}
+_SPACE_BEFORE_UNIT = re.compile(r"(?<=[0-9]) (?=[kMGT]?B\b)")
 _COMMAND_IN_HELP = re.compile(r": (?=ckpt-doctor |git lfs |pip install )")
 
 
@@ -37,14 +38,15 @@ def say(text: str = "", *, err: bool = False, **style: Any) -> None:
 
 
 def wrapped(text: str, indent: str = "", hanging: str | None = None) -> list[str]:
-    return textwrap.wrap(
-        printable(text),
+    lines = textwrap.wrap(
+        _SPACE_BEFORE_UNIT.sub("\0", printable(text)),
         width(),
         initial_indent=indent,
         subsequent_indent=indent if hanging is None else hanging,
         break_long_words=False,
         break_on_hyphens=False,
     )
+    return [line.replace("\0", " ") for line in lines]
 
 
 def paragraph(text: str, indent: str = "", *, hanging: str | None = None, err: bool = False, **style: Any) -> None:

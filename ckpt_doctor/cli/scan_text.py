@@ -155,7 +155,9 @@ def _print_globals(files: list[FileReport], risk: str | None) -> None:
     for name in sorted(chosen)[:_MOST_GLOBALS]:
         say(f"  {name[:300]}{' (needed, though never named)' if chosen[name].implicit else ''}")
         if places := [place for place in chosen[name].where if place]:
-            paragraph(f"at {listed(places, 2)}", "    ", hanging="       ", dim=True)
+            paragraph(
+                f"at {listed(places[:2])}{' and elsewhere' * (len(places) > 2)}", "    ", hanging="       ", dim=True
+            )
     if len(chosen) > _MOST_GLOBALS:
         say(f"  and {len(chosen) - _MOST_GLOBALS:,} more, which --json lists")
 
@@ -183,6 +185,7 @@ def _general_cures(
         is_whole_path = len(paths) == 1 and (len(report.checkpoints) == 1 or (len(steps) == 1 and None not in steps))
         path = paths[0] if is_whole_path else convertible[-1].path
         yield command("convert", path, "--to", "safetensors"), "if you only want the weights"
-    if any(file.verdict == "needs-allowlist" for file in report.files):
+    verdicts = {file.verdict for file in _for_torch_load(report)}
+    if verdicts - {"loads"} == {"needs-allowlist"}:
         words = "to load the files as they are, print the code to put before torch.load"
         yield command("allowlist", paths[0], *paths[1:], *flags), words

@@ -1,6 +1,6 @@
 """The stream on a Dask cluster. Each output file has one writer, so no two nodes share a page or a lock."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from ckpt_doctor.core.parallel import DEFAULT_JOBS, in_threads
 from ckpt_doctor.core.staging import sync
 
 
-def on_cluster(tasks: list[Task], jobs: int | None, address: str) -> Iterator[tuple[Task, Done]]:
+def on_cluster(tasks: list[Task], jobs: int | None, address: str) -> Generator[tuple[Task, Done], None, None]:
     """Each task with its result, in order."""
     shares: dict[str, dict[int, Task]] = {}
     writers = []

@@ -2,18 +2,21 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from ckpt_doctor.converters.outputs import OutputFile
 from ckpt_doctor.core.findings import refusal
+from ckpt_doctor.core.folders import LocalFolder
 from ckpt_doctor.core.sources import LocalFile
 from ckpt_doctor.core.staging import Stage
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.loaders import names
 from ckpt_doctor.loaders.checkpoint import Checkpoint
 from ckpt_doctor.loaders.hub_shards import load_index
+from ckpt_doctor.loaders.saved_state import MANIFEST, STATE, TENSORS_SUFFIX, TREE_SUFFIX, read_manifest
 
+_MANIFEST = f"{STATE}/{MANIFEST}"
 SUFFIXES = {"safetensors": (".safetensors",), "torch": (".pt", ".pth", ".bin", ".ckpt")}
 
 
@@ -64,20 +67,18 @@ class Commit:
     outputs: Sequence[OutputFile]
     weights: str
     """The name that the weights are loaded by, such as model.safetensors, whether they are sharded or not."""
-    stale: list[str] = field(default_factory=list)
-    """Further old files to remove."""
 
     def require_free(self, checkpoint: Checkpoint, force: bool) -> None:
         path = self.destination.path
         if path.exists() and path.is_dir() == self.destination.is_file:
             message = f"it is a {'folder' if path.is_dir() else 'file'}, and the output is not"
             raise refusal("output-exists", str(path), message, "choose another output with -o")
-        touched = [output.name for output in self.outputs] + self._old_weights()
+        touched = [output.name for output in self.outputs] + self._old_weights() + self._old_state()
         targets = [path] if self.destination.is_file else [path / name for name in dict.fromkeys(touched)]
         existing = [target for target in targets if os.path.lexists(target)]
-        inputs = [file.source for file in checkpoint.files] + [
-            s for h in checkpoint.homes for s in h.files.values() if not self.destination.is_file
-        ]
+        inputs = [file.source for file in checkpoint.files]
+        if len(inputs) > 1 or not self.destination.is_file:  # A lone file's output may replace its earlier self.
+            inputs += [source for home in checkpoint.homes for source in home.files.values()]
         protected = {os.path.realpath(source.path) for source in inputs if not source.is_remote} if existing else set()
         for target in existing:
             if os.path.realpath(target) in protected:
@@ -108,6 +109,14 @@ class Commit:
         ]
         return [name for name in (index, self.weights) if name in present] + sorted(shards)
 
+    def _old_state(self) -> list[str]:
+        """An earlier `--with-state`, manifest first: it refers to the bytes of the weights that are being replaced."""
+        folder = self.destination.path
+        if self.destination.is_file or not (folder / _MANIFEST).exists() or not read_manifest(LocalFolder(str(folder))):
+            return []
+        parts = (path for suffix in (TREE_SUFFIX, TENSORS_SUFFIX) for path in (folder / STATE).rglob(f"*{suffix}"))
+        return [_MANIFEST, *(str(path.relative_to(folder)) for path in parts)]
+
     def perform(self, stage: Stage) -> None:
         if self.destination.is_file:
             stage.commit_file()
@@ -115,4 +124,4 @@ class Commit:
         index, old = f"{self.weights}.index.json", self._old_weights()
         is_sharded = any(output.name == index for output in self.outputs)
         before = [name for name in old if name != self.weights] if is_sharded else []
-        stage.commit_folder(before=before + self.stale, last=[self.weights, index], after=old)
+        stage.commit_folder(before=self._old_state() + before, last=[self.weights, index, _MANIFEST], after=old)

@@ -22,7 +22,7 @@ from ckpt_doctor.loaders import names
 from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
 from ckpt_doctor.loaders.discovery import locate
 from ckpt_doctor.loaders.formats import Files
-from ckpt_doctor.loaders.saved_state import read_manifest
+from ckpt_doctor.loaders.saved_state import load_saved_state, read_manifest
 
 DTYPE_FLAGS = {"fp32": FLOAT32, "bf16": BFLOAT16, "fp16": FLOAT16}
 _STEMS = {"safetensors": ("model", ".safetensors"), "torch": ("pytorch_model", ".bin")}
@@ -229,6 +229,5 @@ def _plan_restoring(order: Order, files: Files) -> Plan | None:
         if len(outputs) != 1:
             raise misuse("-o", f"the saved state is of {len(outputs)} files", "give a folder")
         outputs[0].name = destination.path.name
-    placed = ((output.name, placement) for output in outputs for placement in output.placements())
-    tensors: dict[str, AnyTensor] = {f"{name}:{each.offset}": each.tensor for name, each in placed if each.name != name}
+    tensors = _tensors_in(load_saved_state(folder, files))
     return Plan(checkpoint, destination, outputs, tensors=tensors, changes=changes, findings=warnings)

@@ -1,11 +1,10 @@
 """Writes output files: runs the tasks, and holds their results against the stored CRCs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import tee
 from pathlib import Path
-from typing import Any
 
 from zlib_ng.zlib_ng import crc32_combine
 
@@ -44,7 +43,7 @@ def write_outputs(
         schedule = Schedule((target, placement) for output, target in targets for placement in output.placements())
     streamed, written = Streamed(), 0
     running_crcs: dict[Storage, int] = {}
-    results: Any = _locally(schedule, jobs or DEFAULT_JOBS) if dask is None else _on_cluster(schedule, jobs, dask)
+    results = _locally(schedule, jobs or DEFAULT_JOBS) if dask is None else _on_cluster(schedule, jobs, dask)
     with closing(results):  # Workers must have stopped before the stage is removed.
         for task, done in results:
             _check_crcs(task, done, running_crcs, schedule)
@@ -62,23 +61,21 @@ def write_outputs(
     return streamed
 
 
-def _locally(schedule: Schedule, jobs: int) -> Iterator[tuple[Task, Done]]:
+def _locally(schedule: Schedule, jobs: int) -> Generator[tuple[Task, Done], None, None]:
     tasks, to_perform = tee(schedule.tasks(jobs))
-    results: Any = in_threads(perform, to_perform, jobs)
-    with closing(results):
+    with closing(in_threads(perform, to_perform, jobs)) as results:
         yield from zip(tasks, results, strict=True)
 
 
-def _on_cluster(schedule: Schedule, jobs: int | None, address: str) -> Iterator[tuple[Task, Done]]:
+def _on_cluster(schedule: Schedule, jobs: int | None, address: str) -> Generator[tuple[Task, Done], None, None]:
     from ckpt_doctor.converters.cluster import on_cluster
 
     return on_cluster(list(schedule.tasks(jobs or DEFAULT_JOBS)), jobs, address)
 
 
 def _check_crcs(task: Task, done: Done, running: dict[Storage, int], schedule: Schedule) -> None:
-    for (storage, start, stop, _, is_checked), crc in (
-        zip(task.stretches, done.crcs, strict=True) if isinstance(task, Sweep) else ()
-    ):
+    stretches = task.stretches if isinstance(task, Sweep) else []
+    for (storage, start, stop, _, is_checked), crc in zip(stretches, done.crcs, strict=True):
         if not is_checked:
             continue
         if start:

@@ -106,7 +106,8 @@ class Tensor(_Described):
     @property
     def identity(self) -> Hashable:
         """Equal for true ties, and not for neighbours in one flat buffer."""
-        return self.dtype, self.shape, self.pieces[0] if len(self.pieces) == 1 else id(self.pieces)
+        is_one_view = type(self.pieces) in (tuple, list) and len(self.pieces) == 1  # Lazy pieces stay unread.
+        return self.dtype, self.shape, self.pieces[0] if is_one_view else id(self.pieces)
 
     @property
     def is_whole(self) -> bool:

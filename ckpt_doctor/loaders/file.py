@@ -26,6 +26,8 @@ class File:
     """The folder inside a zip, which spells the file's name at the time of saving."""
     torch_refuses: str = ""
     """Why torch cannot open this intact container, whatever its pickle holds."""
+    is_unwritten: bool = False
+    """Its tensors' bytes look like holes that were never filled."""
     metadata: dict[str, str] = field(default_factory=dict)
     """A safetensors file's `__metadata__`."""
 

@@ -15,6 +15,7 @@ _TITLES = {
     "torchscript": "TorchScript archive",
     "pickle": "plain pickle",
     "safetensors": "safetensors file",
+    "trainer-state": "Trainer state",
 }
 _NOT_MERGED = {
     "megatron": ("Megatron-LM checkpoint", "convert it with Megatron-LM's tools/checkpoint/convert.py"),
@@ -65,6 +66,7 @@ def load_checkpoint(candidate: Candidate, files: Files, request: Request) -> Che
     if candidate.layout in ("deepspeed", "hub-shards") and request.key and checkpoint.weights:
         checkpoint.narrow_to("" if request.key == "module" else request.key.strip("."))
     if any("DCP_SHARDING_INFO" in file.metadata for file in checkpoint.files):
+        checkpoint.faults, checkpoint.findings = [], []  # These come from taking the slices for whole tensors.
         message = "its files hold one rank's part of each tensor under the full name"
         help = "join them with torch.distributed.checkpoint's consolidate_safetensors_files"
         checkpoint.give_up(error("unsupported-layout", checkpoint.path, message, help))
@@ -90,6 +92,9 @@ def _load_single(candidate: Candidate, files: Files, request: Request) -> Checkp
     checkpoint.homes = candidate.folders if names.MODEL_FILE.fullmatch(source.name) else []
     checkpoint.faults = file.errors
     take_weights(checkpoint, request.key)
+    if file.is_unwritten and len(checkpoint.weights) > 1:
+        message = "every weight is zero: the data was never written"
+        checkpoint.faults.append(error("hollow-weights", file.path, message, "use the file that has the data"))
     if names.HUB_SHARD.fullmatch(source.name):
         message = "it is one shard of several, and holds only part of the model"
         checkpoint.findings.append(warning("partial-weights", file.path, message, "give its folder to get them all"))

@@ -49,7 +49,8 @@ def group_of(name: str) -> tuple[str, str] | None:
     if match := DTENSOR_RANK.fullmatch(name):
         return "dtensor-ranks", match["what"]
     if match := HUB_SHARD.fullmatch(name):
-        return "hub-shards", match["stem"] + match["suffix"]
+        # DCP's Hugging Face writer puts each rank's number in front.
+        return "hub-shards", re.sub(rf"^shard-{_N}-", "", match["stem"]) + match["suffix"]
     if match := HUB_INDEX.fullmatch(name):
         return "hub-shards", match["stem"] + (match["variant"] or "") + match["suffix"]
     return None

@@ -87,10 +87,12 @@ def _without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _tensor(file: File, name: str, entry: Any, data_start: int) -> Tensor:
     match entry:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(begin), int(end)]} if is_shape(shape):
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if is_shape(shape):
             dtype = BY_SAFETENSORS_CODE.get(code)
         case _:
-            raise corrupt(file.path, f"the header's entry for {name} is malformed")
+            begin = end = None
+    if not (type(begin) is int and type(end) is int):
+        raise corrupt(file.path, f"the header's entry for {name} is malformed")
     if dtype == FLOAT4_PAIR and shape and shape[-1] % 2 == 0:
         shape[-1] //= 2  # The header counts 4-bit values, and torch pairs of them.
     elif dtype is None or dtype == FLOAT4_PAIR:

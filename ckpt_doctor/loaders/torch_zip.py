@@ -6,7 +6,7 @@ from functools import partial
 
 from zlib_ng.zlib_ng import crc32
 
-from ckpt_doctor.core.findings import CheckpointError, Finding, corrupt, error, refusal
+from ckpt_doctor.core.findings import CheckpointError, Finding, corrupt, error, refusal, warning
 from ckpt_doctor.core.limits import limit, over_limit
 from ckpt_doctor.core.sources import ReadAhead, Reader
 from ckpt_doctor.core.storages import Storage
@@ -21,6 +21,7 @@ from ckpt_doctor.pickles.reader import read_pickle
 
 PickleCache = dict[bytes, TorchPickle]
 _READ_AHEAD = 1 << 16
+_SAMPLE_BYTES = 64
 _SUPPORTED_VERSIONS = [str(version).encode() for version in range(1, 11)]
 
 
@@ -164,17 +165,19 @@ class _Archive:
         )
         if described.fault:
             raise CheckpointError(replace(described.fault, path=self._path))
-        # `torch.serialization.skip_data` leaves holes: storages without a CRC beside a pickle that has one.
-        filled = [self._members.get(f"{folder}/{key}") for key, size in described.sizes.items() if size > 64]
-        if (
-            self._walked_to is None
-            and self._members["data.pkl"].crc
-            and filled
-            and not any(m and m.crc for m in filled)
-        ):
-            message = "the tensors' bytes were never written, as under torch.serialization.skip_data"
-            self.file.findings.append(error("hollow-weights", self._path, message, "use the file that has the data"))
+        if self._walked_to is None and self._is_unwritten([f"{folder}/{key}" for key in described.sizes]):
+            message = "its tensors have no CRC and start with zeros, as torch.serialization.skip_data leaves them"
+            help = "unless they are meant to be zero, use the file that has the data"
+            self.file.findings.append(warning("partial-weights", self._path, message, help))
+            self.file.is_unwritten = True
         return get_root
+
+    def _is_unwritten(self, names: list[str]) -> bool:
+        """`skip_data` leaves holes without a CRC, beside a pickle that has one. They may have been filled since."""
+        large = [name for name in names if self._members[name.lower()].size > _SAMPLE_BYTES]
+        if not large or not self._members["data.pkl"].crc or any(self._members[name.lower()].crc for name in large):
+            return False
+        return not any(any(self._storage(name).read(self._reader, 0, _SAMPLE_BYTES)) for name in large[:16])
 
     def _check_version(self) -> None:
         name = ".data/version" if ".data/version" in self._members else "version"
