@@ -1,0 +1,167 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors import safe_open
+
+from ckpt_doctor import convert, scan
+from tests.support.cases import contents, copy_of, expected, hashes, target
+from tests.support.conversions import converted, refusal_of, saved
+from tests.support.program import doctor
+
+W = torch.ones(2)
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ({"strip_prefix": ["_orig_mod.", "module."]}, {"a.weight", "a.bias", "b.weight"}),
+        ({"strip_prefix": "module", "rename": ["_orig_mod.=", "b.=c."]}, {"a.weight", "a.bias", "c.weight"}),
+        ({"rename": {"module._orig_mod.": ""}, "include": "a.*", "exclude": "*.bias"}, {"a.weight"}),
+    ],
+)
+def test_names_are_selected_and_changed(tmp_path, options, names):
+    path = saved(tmp_path, {f"module._orig_mod.{name}": W.clone() for name in ("a.weight", "a.bias", "b.weight")})
+
+    assert converted(path, **options).keys() == names
+
+
+def test_a_wrapper_is_pointed_out_and_never_removed_unasked(tmp_path):
+    path = saved(tmp_path, {"module._orig_mod.a": W})
+
+    assert converted(path).keys() == {"module._orig_mod.a"}
+    assert "--strip-prefix module. --strip-prefix _orig_mod." in convert(path, dry_run=True).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "code"),
+    [
+        ({"strip_prefix": "module."}, "name-clash"),
+        ({"include": "nothing"}, "no-weights"),
+        ({"trainable_only": True}, "no-weights"),
+        ({"rename": "a=__metadata__"}, "unsupported-tensor"),
+        ({"rename": "a"}, "usage"),
+        ({"max_shard_size": "lots"}, "usage"),
+        ({"limits": {"patience": 1}}, "usage"),
+    ],
+)
+def test_a_selection_that_cannot_work_is_refused(tmp_path, options, code):
+    assert refusal_of(saved(tmp_path, {"module.a": W, "a": W + 1}), **options).code == code
+
+
+def test_only_true_ties_are_dropped(tmp_path):
+    flat = torch.arange(4.0)
+    path = saved(tmp_path, {"embed": flat[:2], "neighbour": flat[2:], "head": flat[:2]})
+
+    result = convert(path, tied="drop", dtype="bf16")
+
+    assert (result.parameters, result.left_out) == (4, ["head"])
+    assert safe_open(result.path, "pt").metadata() == {"head": "embed", "format": "pt"}
+
+
+@pytest.mark.parametrize("case", ["zero1-w2-bf16-frozen", "zero3-w2-bf16", "zero2-w4-bf16-moe"])
+def test_trainable_only_keeps_what_was_trained(tmp_path, case):
+    convert(target(case), output=tmp_path, trainable_only=True)
+
+    assert hashes(tmp_path).keys() == set(expected(case)["trainable"])
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "bf16", "max_shard_size": "4KB", "tied": "drop"}])
+@pytest.mark.parametrize("case", ["hf-zero3-w8-llama", "hf-zero2-w2-qwen2", "hf4.38-crash-zero2-w2"])
+def test_from_pretrained_opens_the_output_in_its_dtype(tmp_path, case, options):
+    from transformers import AutoModelForCausalLM
+
+    result = convert(target(case), output=tmp_path, **options)
+    model, info = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+
+    assert not any(info.values())
+    assert model.dtype == (torch.bfloat16 if options else torch.float32)
+    assert model.num_parameters() == result.parameters
+    assert hashes(tmp_path).items() <= expected(case)["module_weights" if options else "weights"].items()
+    assert scan(tmp_path).errors == []
+
+
+@pytest.mark.parametrize(
+    ("name", "to", "output"),
+    [
+        ("a.pth.tar", "safetensors", "a.safetensors"),
+        ("pytorch_model.bin", "safetensors", "model.safetensors"),
+        ("a b é.ckpt", "torch", "a b é.weights.pt"),
+    ],
+)
+def test_a_lone_file_is_written_beside_itself(tmp_path, name, to, output):
+    convert(saved(tmp_path, {"w": W}, name), to)
+
+    assert {path.name for path in tmp_path.iterdir()} == {name, output}
+
+
+@pytest.mark.parametrize(
+    ("standing", "path", "output"),
+    [
+        (".", "input/checkpoint-4", "safetensors-checkpoint-4"),
+        ("input", "checkpoint-4", "safetensors-checkpoint-4"),
+        ("input/checkpoint-4", ".", "safetensors-checkpoint-4"),
+        ("input/checkpoint-4/global_step4", ".", "safetensors-global_step4"),
+    ],
+)
+def test_the_default_folder_never_lies_inside_the_run(tmp_path, monkeypatch, standing, path, output):
+    case = copy_of("hf-zero2-w2-qwen2", tmp_path).parent.parent
+    monkeypatch.chdir(case / standing)
+
+    convert(path)
+
+    assert (case / output / "model.safetensors").exists()
+
+
+def test_existing_output_is_kept_and_an_input_is_never_the_output(tmp_path):
+    checkpoint = copy_of("hf-zero2-w2-qwen2", tmp_path)
+    convert(checkpoint, output=tmp_path / "out")
+    before = contents(tmp_path)
+    weights = checkpoint / "model.safetensors"
+
+    assert refusal_of(checkpoint, output=tmp_path / "out", dtype="bf16").code == "output-exists"
+    assert "inputs" in refusal_of(checkpoint, output=checkpoint, force=True).message
+    assert "inputs" in refusal_of(checkpoint, output=weights, force=True).message
+    assert "inputs" in refusal_of(weights, output=weights, force=True).message
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(("old", "new"), [("4KB", None), (None, "4KB"), ("4KB", "9KB")])
+def test_force_leaves_no_stale_weights_and_keeps_other_files(tmp_path, old, new):
+    source = target("hf-plain-llama")
+    convert(source, output=tmp_path / "out", max_shard_size=old)
+    convert(source, output=tmp_path / "fresh", max_shard_size=new)
+    (tmp_path / "out" / "notes.txt").write_text("mine")
+
+    convert(source, output=tmp_path / "out", max_shard_size=new, force=True)
+
+    assert contents(tmp_path / "out") == contents(tmp_path / "fresh") | {"notes.txt": b"mine"}
+
+
+def test_a_dry_run_reports_what_a_real_one_writes_and_writes_nothing(tmp_path):
+    command = ["convert", target("hf-zero3-w8-llama"), "--to", "safetensors", "-o", tmp_path / "a" / "b", "--json"]
+
+    planned = json.loads(doctor(*command, "--dry-run").stdout)
+    assert list(tmp_path.iterdir()) == []
+    assert doctor(*command).returncode == 0
+
+    written = contents(tmp_path / "a" / "b")
+    assert (sorted(planned["files"]), planned["bytes"]) == (sorted(written), sum(map(len, written.values())))
+
+
+def test_a_trainer_state_is_written_alone(tmp_path):
+    state = shutil.copy(target("hf-plain-llama") / "trainer_state.json", tmp_path / "trainer_state.json")
+
+    convert(state, output=tmp_path / "clean.json")
+
+    assert json.loads((tmp_path / "clean.json").read_text()) == json.loads(state.read_text())
+
+
+def test_force_removes_an_earlier_state_that_belongs_to_the_old_weights(tmp_path):
+    convert(target("hf-plain-llama").with_name("checkpoint-2"), output=tmp_path / "out", with_state=True)
+    convert(target("hf-plain-llama"), output=tmp_path / "fresh")
+
+    convert(target("hf-plain-llama"), output=tmp_path / "out", force=True)
+
+    assert contents(tmp_path / "out") == contents(tmp_path / "fresh")

@@ -1,0 +1,82 @@
+import pytest
+import torch
+
+from ckpt_doctor import convert
+from tests.support.conversions import assert_identical, converted, refusal_of, saved
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = torch.nn.Linear(2, 3, bias=False)
+        self.again = self.first
+        self.config = torch.nn.BatchNorm1d(3)
+        self.config.bias.requires_grad = False
+        self.register_buffer("cache", torch.ones(2), persistent=False)
+        self.loose = torch.ones(2)
+
+
+def training_state(model):
+    optimizer = torch.optim.Adam(model.parameters())
+    model.first(torch.ones(2)).sum().backward()
+    optimizer.step()
+    return {"optimizer": optimizer.state_dict(), "rng_state": {"cpu": torch.get_rng_state()}, "epoch": 3}
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.filterwarnings("ignore:Couldn't retrieve source")
+def test_a_whole_module_gives_its_state_dict(tmp_path, is_zip):
+    model = Net()
+    path = saved(tmp_path, model, _use_new_zipfile_serialization=is_zip)
+
+    assert_identical(converted(path), model.state_dict())
+    assert converted(path, trainable_only=True).keys() == {"first.weight", "again.weight", "config.weight"}
+
+
+@pytest.mark.parametrize("key", ["state_dict", "model", "generator", "a.b"])
+@pytest.mark.parametrize("is_module", [False, True])
+def test_the_weights_are_found_beside_training_state(tmp_path, key, is_module):
+    model = Net()
+    path = saved(
+        tmp_path, {"best": torch.tensor(1.0), key: model if is_module else model.state_dict(), **training_state(model)}
+    )
+
+    assert_identical(converted(path), model.state_dict())
+    assert convert(path, dry_run=True).left_out == ["best", "optimizer", "rng_state", "epoch"]
+
+
+def test_two_sets_of_weights_are_listed_and_chosen_by_key(tmp_path):
+    raw, ema = Net().state_dict(), Net().state_dict()
+    path = saved(tmp_path, {"model": raw, "extra": {"ema": ema}})
+
+    finding = refusal_of(path)
+
+    assert (finding.code, finding.message) == ("ambiguous", "it holds 2 sets of weights: model, extra.ema")
+    assert_identical(converted(path, key="extra.ema"), ema)
+    assert_identical(converted(path, key="model.first"), {"weight": raw["first.weight"]})
+    assert len(converted(path, key=".")) == 2 * len(raw)
+    assert refusal_of(path, key="nowhere").code == "no-weights"
+
+
+def test_an_optimizer_is_not_taken_for_weights(tmp_path):
+    assert refusal_of(saved(tmp_path, training_state(Net())["optimizer"])).code == "no-weights"
+
+
+def test_two_tensors_under_one_dotted_name_are_refused(tmp_path):
+    assert refusal_of(saved(tmp_path, {"a.b": torch.ones(1), "a": {"b": torch.zeros(1)}})).code == "name-clash"
+
+
+UNFIT = {
+    "sparse": lambda: torch.eye(2).to_sparse(),
+    "quantized": lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8),
+    "meta": lambda: torch.empty(2, device="meta"),
+    "complex128": lambda: torch.ones(2, dtype=torch.complex128),
+}
+
+
+@pytest.mark.parametrize("kind", UNFIT)
+def test_what_safetensors_cannot_hold_is_refused_by_name(tmp_path, kind):
+    path = saved(tmp_path, {"fine": torch.ones(2), "odd": UNFIT[kind]()})
+
+    assert f"odd ({kind})" in refusal_of(path).message
+    assert converted(path, exclude="odd").keys() == {"fine"}
