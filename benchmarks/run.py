@@ -1,0 +1,149 @@
+"""python -m benchmarks.run FOLDER [--rounds N] [--only SECTION]...
+
+Prints Markdown tables. FOLDER keeps the inputs between runs, and needs 55 GB of disk.
+"""
+
+import argparse
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from benchmarks.measure import Command, Cost, compare
+
+BIN = Path(sys.executable).parent
+LOAD_AND_SAVE = """
+import sys, torch
+from safetensors.torch import save_file
+save_file(torch.load(sys.argv[1], mmap=True), sys.argv[2], {"format": "pt"})
+"""
+TORCH_HELPER = """
+import sys, torch
+for path in sys.argv[1:]: print(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+"""
+
+
+def table(title: str, header: str, rows: Iterable[Iterable[str]]) -> None:
+    print(f"\n### {title}\n\n| {header} |\n|{' --- |' * (header.count('|') + 1)}")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def ratio(cost: Cost, to: Cost) -> str:
+    return f"{cost.seconds / to.seconds:.2f}"
+
+
+def seconds(cost: Cost) -> str:
+    return f"{cost.seconds:.2f} s"
+
+
+def memory(cost: Cost) -> str:
+    return f"{cost.peak_mb:,.0f} MB"
+
+
+class Bench:
+    def __init__(self, folder: Path, rounds: int) -> None:
+        self.folder, self.rounds = folder, rounds
+        self.out = folder / "out"
+
+    def input(self, name: str) -> Path:
+        """Made in another process, since a child starts with its parent's peak memory."""
+        path, partial = self.folder / name, self.folder / f"{name}.partial"
+        if not path.exists():
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            subprocess.run([sys.executable, "-m", "benchmarks.inputs", partial, name], check=True, stdout=sys.stderr)
+            partial.rename(path)
+        return path
+
+    def convert(self, name: str, out: Path, *flags: str) -> Command:
+        return [BIN / "ckpt-doctor", "convert", self.input(name), "--to", "safetensors", "-o", out, *flags]
+
+    def peer(self, name: str, out: Path) -> tuple[str, Command]:
+        if not name.startswith("zero"):
+            source = self.input(name) / "pytorch_model.bin"
+            return "torch.load + save_file", [sys.executable, "-c", LOAD_AND_SAVE, source, out / "model.safetensors"]
+        script = Path(importlib.util.find_spec("deepspeed").origin).parent / "utils" / "zero_to_fp32.py"
+        # Run by path, the script's own folder would shadow the standard library's logging.
+        copy = shutil.copy(script, self.folder)
+        return "zero_to_fp32.py", [sys.executable, copy, self.input(name), out, "--safe_serialization"]
+
+    def disk(self) -> None:
+        def row(name: str, *flags: str) -> list[str]:
+            copy: Command = ["cp", "--reflink=never", self.input("single") / "pytorch_model.bin", self.out]
+            commands = {"ours": self.convert(name, self.out, *flags), "cp": copy}
+            costs = compare(commands, self.out, self.rounds)
+            ours, reads = costs["ours"], f"{costs['ours'].read_mb:,.0f} MB in {costs['ours'].read_calls:,.0f}"
+            label = " ".join([name, *flags])
+            return [label, seconds(ours), seconds(costs["cp"]), ratio(ours, costs["cp"]), memory(ours), reads]
+
+        cases = [(name,) for name in ("single", "zero2", "zero3", "dcp", "transposed", "dcp-columns")]
+        cases += [("single", "--dtype", dtype) for dtype in ("bf16", "fp16")]
+        header = "input | convert | cp + sync | ratio | peak memory | read, in calls"
+        table("Beside cp, on disk", header, (row(*case) for case in cases))
+
+    def _beside_peers(self, title: str, names: tuple[str, ...], out: Path) -> None:
+        def row(name: str) -> list[str]:
+            label, command = self.peer(name, out)
+            ours, peer = compare({"ours": self.convert(name, out), "peer": command}, out, self.rounds).values()
+            return [name, seconds(ours), memory(ours), label, seconds(peer), memory(peer), ratio(peer, ours)]
+
+        table(title, "input | convert | memory | peer | time | memory | times faster", map(row, names))
+
+    def peers(self) -> None:
+        self._beside_peers("Beside the peers, on disk", ("single", "zero2", "zero3"), self.out)
+
+    def shm(self) -> None:
+        out = Path(f"/dev/shm/ckpt-doctor-benchmark-{os.getpid()}")
+        self._beside_peers("Beside the peers, into /dev/shm", ("single", "zero2", "zero3"), out)
+
+    def small(self) -> None:
+        self._beside_peers("Many small tensors", ("20k-tensors", "200k-tensors"), self.out)
+
+    def scan(self) -> None:
+        tag = self.input("zero3") / "global_step100"
+        commands: dict[str, Command] = {
+            "ckpt-doctor scan --format json": [BIN / "ckpt-doctor", "scan", tag, "--format", "json"],
+            "picklescan": [BIN / "picklescan", "--path", tag],
+            "get_unsafe_globals_in_checkpoint": [sys.executable, "-c", TORCH_HELPER, *sorted(tag.iterdir())],
+        }
+        costs = compare(commands, self.out, 3 * self.rounds)
+        ours = next(iter(costs.values()))
+        rows = ([name, f"{cost.seconds:.3f} s", ratio(cost, ours)] for name, cost in costs.items())
+        table("Scanning 16 ZeRO-3 files", "command | time | ratio to ours", rows)
+
+    def scale(self) -> None:
+        commands: dict[str, Command] = {
+            "scan": [BIN / "ckpt-doctor", "scan", self.input("zero3-70b")],
+            "convert --dry-run": self.convert("zero3-70b", self.out, "--dry-run"),
+        }
+        costs = compare(commands, self.out, self.rounds, open_files=256)
+        rows = ([name, seconds(cost), memory(cost)] for name, cost in costs.items())
+        table("70 B parameters on 512 ranks, under ulimit -n 256", "command | time | peak memory", rows)
+
+    def memory(self) -> None:
+        def row(name: str) -> list[str]:
+            path = self.input(name)
+            commands: dict[str, Command] = {
+                "convert": self.convert(name, self.out),
+                "diff": [BIN / "ckpt-doctor", "diff", path, path],
+                "deep": [BIN / "ckpt-doctor", "scan", path, "--deep"],
+            }
+            return [name, *map(memory, compare(commands, self.out, 1, warm_up=False).values())]
+
+        table("Peak memory", "input | convert | diff | scan --deep", map(row, ("zero3", "zero3-10x", "8gb-tensor")))
+
+
+if __name__ == "__main__":
+    sections = ("disk", "peers", "shm", "small", "scan", "scale", "memory")
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", action="append", choices=sections)
+    arguments = parser.parse_args()
+    os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo")
+    for section in arguments.only or sections:
+        getattr(Bench(arguments.folder, arguments.rounds), section)()
