@@ -43,7 +43,7 @@ def test_from_pretrained_opens_a_converted_trainer_checkpoint(saved, converted, 
 def test_peft_opens_a_converted_adapter(saved, converted, tmp_path, name):
     path, live = saved(name)
     assert_same_weights(converted(path), live)
-    assert not scan(path).errors or "gathered" not in name
+    assert not scan(path).errors
 
     model = PeftModel.from_pretrained(tiny_llama(tied="tied" in name, seed=1), tmp_path / "out")
 

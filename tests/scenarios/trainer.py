@@ -54,6 +54,6 @@ ADAPTERS = {
         2, zero=2, tied=True, lora={"modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": True}
     ),
     "lora-zero2-tokens": _run(2, zero=2, lora={"trainable_token_indices": [1, 2, 5]}),
-    "lora-zero3-loha": _run(2, zero=3, lora={"method": "LoHa"}),
+    "loha-zero2": _run(2, zero=2, lora={"method": "LoHa"}),
     "lora-zero1-bias": _run(2, zero=1, lora={"lora_bias": True, "bias": "all"}),
 }

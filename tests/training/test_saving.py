@@ -2,17 +2,21 @@ import copy
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
+from peft import get_peft_model_state_dict
 from safetensors import safe_open
 from torch import nn
 
 from ckpt_doctor import CheckpointError, save_model
+from tests.scenarios.trainer import with_lora
 from tests.support.cases import contents
 from tests.support.deepspeed_runs import Awkward, batch, start_engine, take_steps
 from tests.support.live_weights import assert_same_weights, live_weights, read_weights
 from tests.support.ranks import run_ranks
+from tests.support.trainer_runs import tiny_llama
 
 
 def test_importing_everything_needs_no_framework():
@@ -59,6 +63,13 @@ def test_the_transform_gets_trainable_stripped_copies(tmp_path):
     doubled = before["module.weight"] * 2
     assert_same_weights(read_weights(tmp_path), {"w": doubled, "again": doubled, "row": doubled[1]})
     assert_same_weights(model.state_dict(), before)
+
+
+def test_a_transform_by_peft_gives_the_file_that_peft_writes(tmp_path):
+    model = with_lora(tiny_llama(), modules_to_save=["lm_head"])
+    model.save_pretrained(tmp_path / "peft")
+    save_model(model, tmp_path / "ours", trainable_only=True, transform=partial(get_peft_model_state_dict, model))
+    assert_same_weights(read_weights(tmp_path / "ours"), read_weights(tmp_path / "peft"))
 
 
 @pytest.mark.parametrize(
