@@ -95,6 +95,10 @@ def _load_single(candidate: Candidate, files: Files, request: Request) -> Checkp
     if file.is_unwritten and len(checkpoint.weights) > 1:
         message = "every weight is zero: the data was never written"
         checkpoint.faults.append(error("hollow-weights", file.path, message, "use the file that has the data"))
+    if isinstance(file.root, dict) and file.root.get("param_shapes") and "module" in file.root:
+        checkpoint.remarks.append(
+            "this is DeepSpeed's 16-bit copy; the fp32 masters are in the tag folder's other files"
+        )
     if names.HUB_SHARD.fullmatch(source.name):
         message = "it is one shard of several, and holds only part of the model"
         checkpoint.findings.append(warning("partial-weights", file.path, message, "give its folder to get them all"))

@@ -177,7 +177,8 @@ class _Archive:
         large = [name for name in names if self._members[name.lower()].size > _SAMPLE_BYTES]
         if not large or not self._members["data.pkl"].crc or any(self._members[name.lower()].crc for name in large):
             return False
-        return not any(any(self._storage(name).read(self._reader, 0, _SAMPLE_BYTES)) for name in large[:16])
+        sampled = dict.fromkeys((large[0], large[len(large) // 2], large[-1]))
+        return not any(any(self._storage(name).read(self._near, 0, _SAMPLE_BYTES)) for name in sampled)
 
     def _check_version(self) -> None:
         name = ".data/version" if ".data/version" in self._members else "version"
