@@ -170,7 +170,7 @@ def test_a_file_without_its_data_loads_as_torch_loads_it(tmp_path):
     file, findings = judged(path)
 
     assert real_torch.loads(path)
-    assert (file.verdict, "hollow-weights" in findings) == ("loads", True)
+    assert (file.verdict, list(findings)) == ("loads", ["partial-weights"])
 
 
 @pytest.mark.parametrize(("index", "verdict"), [(1, "loads"), (2, "unreadable"), (-1, "unreadable")])

@@ -14,7 +14,7 @@ from tests.support import real_torch
 from tests.support.cases import target
 from tests.support.crafted import Calls, saved, zipped
 from tests.support.program import doctor
-from tests.support.random_objects import Mode, Net
+from tests.support.random_objects import Mode, Net, Row
 
 ZERO3 = target("hf-zero3-w8-llama")
 NET = f"{Net.__module__}.Net"
@@ -148,6 +148,12 @@ def test_trusting_an_enum_covers_the_lookup_of_its_members(tmp_path):
     assert real_torch.load_after(code, path) is Mode.FAST
 
 
+def test_a_stand_in_has_the_base_that_protocol_1_names(tmp_path):
+    path = saved(Row([1, 2]), tmp_path / "in.pt", pickle_protocol=1)
+
+    assert real_torch.load_after(allowlist(path, torch="2.13", stand_ins=True).code, path) == [1, 2]
+
+
 def test_stand_ins_keep_the_values_and_import_only_torch():
     path = ZERO3 / "training_args.bin"
 
@@ -197,4 +203,4 @@ def test_verify_refuses_wildcard_trust_and_a_python_that_is_none(tmp_path):
     with pytest.raises(CheckpointError, match="trusted only by a wildcard"):
         allowlist(path, torch="2.13", trust="tests.*", verify=True)
     with pytest.raises(CheckpointError, match="cannot be run"):
-        allowlist(path, torch="2.13", verify=True, python=tmp_path / "absent")
+        allowlist(path, torch="2.13", trust=NET, verify=True, python=tmp_path / "absent")

@@ -179,4 +179,6 @@ def save_random(seed, path):
             torch.load(path, weights_only=False)
         except Exception:
             continue
-        return
+        # A legacy file hands a torch.Generator uninitialized memory, so that its load works only by chance.
+        if options["_use_new_zipfile_serialization"] or b"Generator" not in path.read_bytes():
+            return

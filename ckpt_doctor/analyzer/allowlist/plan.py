@@ -94,6 +94,8 @@ def _base(name: Global, users: list[Case]) -> str | None:
         if name in case.assessment.tensor_classes:
             rebuild = case.assessment.tensor_classes[name]
             return None if rebuild is None or rebuild.name == "_rebuild_wrapper_subclass" else "torch.Tensor"
+        if name in case.assessment.bases:
+            return case.assessment.bases[name]
         if name in case.demands.keyed:
             return "dict"
         if name in case.demands.appended:

@@ -75,6 +75,8 @@ class Assessment:
         self.lookups: dict[Lookup, None] = {}
         self.tensor_classes: dict[Global, Global | None] = {}
         """Each tensor subclass, with the function that rebuilds its data."""
+        self.bases: dict[Global, str] = {}
+        """The built-in class that a class derives from, which protocols 0 and 1 spell out."""
         self._release, self._is_nested = release, is_nested
         self._carried: set[tuple[int, bool]] = set()
         for pickle in pickles:
@@ -114,7 +116,9 @@ class Assessment:
         elif callee in FROM_TYPE:
             self._judge_from_type(callee, call)
         elif callee in _CREATORS and type(call.args) is tuple and call.args:
-            self._judge_callee(_as_newobj(callee, call))
+            kind = self._judge_callee(_as_newobj(callee, call))
+            if kind and habits.reconstructor(call) and (base := named(call.args[1])):
+                self.bases[kind] = base.name
         elif callee == LOAD_FROM_BYTES:
             self._judge_carried(callee, _first(call.args), is_loaded=True)
         elif callee == _BYTES_IO:

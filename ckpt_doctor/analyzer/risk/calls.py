@@ -116,10 +116,13 @@ def unusual_calls(pickle: Pickle) -> list[Call]:
     """All but the two calls that make a plain tensor, which are nearly all the calls of a large file."""
     tensor = pickle.globals.get(("torch._utils", "_rebuild_tensor_v2"), TENSOR)
     hooks = pickle.globals.get(("collections", "OrderedDict"), ORDERED_DICT)
-    return [
-        call
-        for call in pickle.calls
-        if not (call.opcode == "REDUCE" and type(call.args) is tuple)
-        or not ((call.callee is tensor and len(call.args) == 6) or (call.callee is hooks and not call.args))
-        or call.is_filled
-    ]
+
+    def is_plain(call: Call) -> bool:
+        args = call.args
+        if call.opcode != "REDUCE" or type(args) is not tuple or call.is_filled:
+            return False
+        return (call.callee is hooks and not args) or (
+            call.callee is tensor and len(args) == 6 and type(args[5]) is Call
+        )
+
+    return [call for call in pickle.calls if not is_plain(call)]

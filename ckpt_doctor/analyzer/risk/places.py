@@ -7,7 +7,6 @@ from itertools import chain
 
 from ckpt_doctor.analyzer.risk.calls import FROM_TYPE, GETATTR, named, result_class
 from ckpt_doctor.analyzer.risk.spelling import importable
-from ckpt_doctor.loaders.tensor_calls import is_usual
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Pickle, Set, pairs
 
 _MOST_PLACES = 10
@@ -38,7 +37,8 @@ class Places:
 
 def find_places(pickle: Pickle, unusual: list[Call]) -> Places:
     """Breadth first, so that the shortest paths are the ones reported."""
-    places, seen = Places(), set()
+    places = Places()
+    seen = set(map(id, pickle.calls)).difference(map(id, unusual))  # Plain tensors hold nothing.
     dropped = chain(unusual, (tampering.values for tampering in pickle.tamperings))
     for start, label in chain([(pickle.root, None)], ((node, (None, "(dropped)")) for node in dropped)):
         queue: deque[tuple[Node, Trail]] = deque([(start, label)])
@@ -69,8 +69,6 @@ def _in_entries(entries: list[Node]) -> Iterator[tuple[Node, Node]]:
 
 
 def _in_call(call: Call, places: Places, trail: Trail) -> Iterator[tuple[Node, Node]]:
-    if is_usual(call):
-        return
     args = call.args
     callee = named(call.callee)
     places.add(callee, trail)

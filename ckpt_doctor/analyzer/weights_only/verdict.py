@@ -88,6 +88,8 @@ def _in_container(format: str, demands: Demands, release: Release) -> Iterator[s
             yield "it has the format that torch wrote before 1.6"
         if demands.has_module_ids:
             yield "it holds a whole module in the format that torch wrote before 1.6"
+        if Global("torch._C", "Generator") in demands.built:
+            yield "it holds a torch.Generator in the format before 1.6, where its state is read too late"
         if Global("torch._utils", "_rebuild_tensor_v3") in demands.names and _UNTYPED_STORAGE in demands.names:
             yield "it holds a dtype that torch cannot read back from its format before 1.6"
     elif demands.has_module_ids:
