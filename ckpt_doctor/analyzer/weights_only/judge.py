@@ -28,7 +28,7 @@ from ckpt_doctor.pickles.nodes import Global, Pickle
 
 _NO_PICKLE = ("safetensors", "shard-index", "trainer-state")
 DCP_FORMATS = ("dcp-metadata", "dcp-data")
-_UNNOTICED_BY_TORCH = ("checksum-mismatch", "hollow-weights")
+_UNNOTICED_BY_TORCH = ("checksum-mismatch",)
 _NOT_READ_TO_THE_END = ("over-limit", "undetermined")
 
 
