@@ -60,11 +60,14 @@ class Stage:
 @contextmanager
 def staged(destination: Path, *, size: int = 0) -> Iterator[Stage]:
     """Lock the destination and stage for it. Whatever is not committed is removed, by the next run after a kill."""
+    beside = destination.parent / f"{STAGING_NAME}-{destination.name}"
     # Inside an existing folder, which may be a mount point or lie in a folder that we cannot write to.
-    inside = destination.is_dir()
-    area = destination / STAGING_NAME if inside else destination.parent / f"{STAGING_NAME}-{destination.name[:150]}"
+    area = destination / STAGING_NAME if destination.is_dir() else beside
     created = [folder for folder in area.parents if not folder.exists()]
     try:
+        if area != beside and beside.exists():
+            with _locked(beside, destination):
+                pass  # Removes what a run left that started before the folder was there.
         with _locked(area, destination):
             shutil.rmtree(area / "files", ignore_errors=True)
             (area / "files").mkdir()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from ckpt_doctor.core.dtypes import DType
@@ -24,23 +24,25 @@ class StorageId(NamedTuple):
     """The offset and length that an old storage view covers."""
 
 
-@cache
-def _dtype_of(storage_class: Global) -> DType | None:
-    return storage_dtype(str(storage_class))
+@lru_cache(maxsize=64)
+def _dtype_of(module: str, name: str) -> DType | None:
+    return storage_dtype(f"{module}.{name}")
 
 
 def parse_storage_id(node: Node, path: str) -> StorageId | None:
     """None for the id that the legacy format writes for a module's class."""
-    match node:
-        case ("storage", Global() as kind, str(key), _, int(length), *rest) if 0 <= length < 1 << 63 and len(rest) < 2:
-            dtype = _dtype_of(kind)
+    if type(node) is tuple and len(node) in (5, 6) and node[0] == "storage":
+        _, kind, key, _, length = node[:5]
+        if type(kind) is Global and isinstance(key, str) and type(length) is int and 0 <= length < 1 << 63:
+            dtype = _dtype_of(kind.module, kind.name)
             if dtype is None:
                 raise corrupt(path, f"{kind} is no storage class of torch")
-            match rest:
-                case [] | [None]:
-                    return StorageId(key, dtype, length, (0, length))
-                case [(_, int(offset), int(count))] if offset >= 0 and count >= 0 and offset + count <= length:
+            if len(node) == 5 or node[5] is None:
+                return StorageId(key, dtype, length, (0, length))
+            match node[5]:
+                case (_, int(offset), int(count)) if offset >= 0 and count >= 0 and offset + count <= length:
                     return StorageId(key, dtype, length, (offset, count))
+    match node:
         case ("module", Global(), *_):
             return None
     raise corrupt(path, "the pickle has a persistent id that is not one of torch's")

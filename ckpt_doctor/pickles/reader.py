@@ -42,14 +42,14 @@ class _RanOut(Exception):
 
 
 class _Machine:
-    __slots__ = ("data", "marked", "memo", "nodes_left", "path", "position", "result", "stack")
+    __slots__ = ("data", "deepest", "marked", "memo", "nodes_left", "path", "position", "result", "stack")
 
     def __init__(self, data: bytes, path: str, start: int) -> None:
         self.data, self.path, self.position = data, path, start
         self.stack: list[Node] = []
         self.marked: list[list[Node]] = []
         self.memo: dict[int, Node] = {}
-        self.nodes_left = limit("nodes")
+        self.nodes_left, self.deepest = limit("nodes"), limit("depth")
         self.result = Pickle()
 
     def run(self) -> None:
@@ -111,7 +111,17 @@ def _number(layout: str) -> Callable[[_Machine], Node]:
     return read
 
 
-_u1, _u2, _u4, _u8, _i4, _f8 = map(_number, ("B", "<H", "<I", "<Q", "<i", ">d"))
+_u1, _u2, _u4, _u8, _i4 = map(_number, ("B", "<H", "<I", "<Q", "<i"))
+
+
+def _push(layout: str) -> _Handler:
+    unpack, size = struct.Struct(layout).unpack_from, struct.calcsize(layout)
+
+    def push(m: _Machine) -> None:
+        m.stack.append(unpack(m.data, m.position)[0])
+        m.position += size
+
+    return push
 
 
 def _sized(length: Callable[[_Machine], int], decode: Callable[[bytes], Node]) -> _Handler:
@@ -164,15 +174,28 @@ def _stop(m: _Machine) -> None:
 def _mark(m: _Machine) -> None:
     m.marked.append(m.stack)
     m.stack = []
-    if len(m.marked) > limit("depth"):
+    if len(m.marked) > m.deepest:
         raise over_limit("depth", m.path, "values are nested too deeply")
 
 
-def _put(index: Callable[[_Machine], int]) -> _Handler:
+def _put(layout: str) -> _Handler:
+    unpack, size = struct.Struct(layout).unpack_from, struct.calcsize(layout)
+
     def put(m: _Machine) -> None:
-        m.memo[index(m)] = m.stack[-1]
+        m.memo[unpack(m.data, m.position)[0]] = m.stack[-1]
+        m.position += size
 
     return put
+
+
+def _get(layout: str) -> _Handler:
+    unpack, size = struct.Struct(layout).unpack_from, struct.calcsize(layout)
+
+    def get(m: _Machine) -> None:
+        m.stack.append(m.memo[unpack(m.data, m.position)[0]])
+        m.position += size
+
+    return get
 
 
 def _text_index(m: _Machine) -> int:
@@ -257,14 +280,14 @@ HANDLERS: dict[bytes, _Handler] = {
     op.NEWTRUE: lambda m: m.stack.append(True),
     op.NEWFALSE: lambda m: m.stack.append(False),
     op.INT: _int,
-    op.BININT: lambda m: m.stack.append(_i4(m)),
-    op.BININT1: lambda m: m.stack.append(_u1(m)),
-    op.BININT2: lambda m: m.stack.append(_u2(m)),
+    op.BININT: _push("<i"),
+    op.BININT1: _push("B"),
+    op.BININT2: _push("<H"),
     op.LONG: lambda m: m.stack.append(_decimal(m.line().removesuffix(b"L"))),
     op.LONG1: _sized(_u1, _long),
     op.LONG4: _sized(_i4, _long),
     op.FLOAT: lambda m: m.stack.append(float(m.line())),
-    op.BINFLOAT: lambda m: m.stack.append(_f8(m)),
+    op.BINFLOAT: _push(">d"),
     op.STRING: _string,
     op.BINSTRING: lambda m: _python2_text(m, m.take(_i4(m))),
     op.SHORT_BINSTRING: lambda m: _python2_text(m, m.take(_u1(m))),
@@ -281,7 +304,7 @@ HANDLERS: dict[bytes, _Handler] = {
     op.EMPTY_TUPLE: lambda m: m.stack.append(()),
     op.TUPLE: lambda m: m.push_node(tuple(m.pop_marked())),
     op.TUPLE1: lambda m: m.push_node((m.stack.pop(),)),
-    op.TUPLE2: lambda m: m.push_node(tuple(m.pop_last(2))),
+    op.TUPLE2: lambda m: m.push_node((m.stack.pop(-2), m.stack.pop())),
     op.TUPLE3: lambda m: m.push_node(tuple(m.pop_last(3))),
     op.EMPTY_LIST: lambda m: m.push_node([]),
     op.LIST: lambda m: m.push_node(m.pop_marked()),
@@ -295,13 +318,13 @@ HANDLERS: dict[bytes, _Handler] = {
     op.SETITEM: lambda m: _fill(m, "SETITEM", "entries", m.pop_last(2)),
     op.SETITEMS: lambda m: _fill(m, "SETITEM", "entries", _paired(m.pop_marked())),
     op.BUILD: lambda m: _fill(m, "BUILD", "states", m.pop_last(1)),
-    op.PUT: _put(_text_index),
-    op.BINPUT: _put(_u1),
-    op.LONG_BINPUT: _put(_u4),
-    op.MEMOIZE: _put(lambda m: len(m.memo)),
+    op.PUT: lambda m: m.memo.__setitem__(_text_index(m), m.stack[-1]),
+    op.BINPUT: _put("B"),
+    op.LONG_BINPUT: _put("<I"),
+    op.MEMOIZE: lambda m: m.memo.__setitem__(len(m.memo), m.stack[-1]),
     op.GET: lambda m: m.stack.append(m.memo[_text_index(m)]),
-    op.BINGET: lambda m: m.stack.append(m.memo[_u1(m)]),
-    op.LONG_BINGET: lambda m: m.stack.append(m.memo[_u4(m)]),
+    op.BINGET: _get("B"),
+    op.LONG_BINGET: _get("<I"),
     op.GLOBAL: lambda m: m.stack.append(_named(m)),
     op.STACK_GLOBAL: lambda m: m.stack.append(_find(m, *m.pop_last(2))),
     # Only the writer's copyreg knows which global an extension code stands for.

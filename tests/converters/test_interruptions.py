@@ -70,6 +70,21 @@ def test_whenever_it_stops_the_weights_are_old_or_new_and_the_next_run_succeeds(
     assert [path.read_bytes() for path in inputs] == before
 
 
+def test_a_kill_while_a_new_folder_is_made_leaves_nothing_after_the_next_run(tmp_path):
+    path, out = saved(tmp_path, {"a": torch.rand(2)}), tmp_path / "out"
+
+    for moment in itertools.count():
+        done = subprocess.run(
+            [sys.executable, "-c", STOPPED_AT, "SIGKILL", str(moment), "convert", path, "-o", out], capture_output=True
+        )
+        assert not out.exists() or list(loadable(out)) == ["a"]
+        convert(path, output=out, force=True)
+        assert sorted(tmp_path.rglob("*")) == [path, out, out / "model.safetensors"]
+        shutil.rmtree(out)
+        if b"finished" in done.stdout:
+            break
+
+
 def test_a_write_that_the_system_refuses_leaves_nothing(tmp_path):
     path = saved(tmp_path, {"w": torch.rand(1_000_000)})
 
