@@ -99,7 +99,7 @@ def observed_rules():
 
 def differences(release):
     observed = observed_rules()
-    pairs = {rule: (getattr(release, rule), observed[rule]) for rule in vars(release) if rule != "version"}
+    pairs = {rule: (getattr(release, rule), observed[rule]) for rule in release._fields if rule != "version"}
     pairs["opcodes"] = ACCEPTED_OPCODES, accepted_opcodes()
     # The table has the exceptions that 2.14 renames among the registered names.
     renames = {

@@ -20,7 +20,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig
 from transformers.trainer_utils import IntervalStrategy
 
 from ckpt_doctor import allowlist, scan
-from ckpt_doctor.analyzer.risk.known import KNOWN
+from ckpt_doctor.analyzer.risk.known import ENTRIES
 from tests.support import real_torch
 from tests.support.cases import target
 from tests.support.crafted import Calls, saved, saved_bytes, text, zipped
@@ -279,6 +279,6 @@ def test_ordinary_contents_raise_no_error(tmp_path, kind, protocol):
 def test_the_table_spells_the_installed_classes_as_a_pickle_would():
     packages = ("omegaconf.", "deepspeed.", "peft.tuners.", "accelerate.", "torch.nn.modules.", "torch.optim.")
     older = {"_LinearWithBias", "Adafactor"}
-    for module, name in KNOWN:
+    for module, name in (member for entry in ENTRIES for member in entry.members()):
         if module.startswith(packages) and name not in older and "." not in name and module != "peft.tuners.lora":
             assert getattr(importlib.import_module(module), name).__module__ == module, name

@@ -58,5 +58,5 @@ def verify_code(
 
 
 def _users_python() -> str:
-    candidates = (prefix / "bin" / "python" for prefix in active_environments())
-    return next((os.fspath(python) for python in candidates if python.exists()), sys.executable)
+    candidates = (os.path.join(prefix, "bin", "python") for prefix in active_environments())
+    return next(filter(os.path.exists, candidates), sys.executable)

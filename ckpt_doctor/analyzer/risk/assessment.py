@@ -1,7 +1,6 @@
 """The risk of each name in a file, judged by everything that its pickles do with it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -41,13 +40,15 @@ class Risk(IntEnum):
         return self.name.lower()
 
 
-@dataclass
 class Use:
-    risk: Risk
-    reason: str = ""
-    """Empty for a name that is known, or merely absent from the table."""
-    implicit: bool = False
-    where: list[str] = field(default_factory=list)
+    """What the files do with one name. At first, only what the name alone tells."""
+
+    def __init__(self, name: Global) -> None:
+        danger = None if known(name) else danger_of(name)
+        self.risk = Risk.KNOWN if known(name) else Risk.DANGEROUS if danger else Risk.UNKNOWN
+        self.reason = f"it {danger}" if danger else ""
+        self.implicit = True
+        self.where: list[str] = []
 
 
 class Lookup(NamedTuple):
@@ -97,9 +98,7 @@ class Assessment:
 
     def _use(self, name: Global) -> Use:
         if name not in self.uses:
-            danger = None if known(name) else danger_of(name)
-            risk = Risk.KNOWN if known(name) else Risk.DANGEROUS if danger else Risk.UNKNOWN
-            self.uses[name] = Use(risk, f"it {danger}" if danger else "", implicit=True)
+            self.uses[name] = Use(name)
         return self.uses[name]
 
     def _blame(self, name: Global, risk: Risk, reason: str) -> None:

@@ -40,10 +40,10 @@ _RETURN_THEIR_FIRST_ARGUMENT = {
     "numpy.random._pickle.__bit_generator_ctor",
     "numpy.random.bit_generator.__pyx_unpickle_SeedSequence",
 }
-_LOWER_CASE_CLASSES = re.compile(
-    r"builtins\.(?:dict|list|set|frozenset|object)|collections\.(?:defaultdict|deque)|functools\.partial|array\.array"
-    r"|datetime\.(?:timezone|tzinfo)"
-)
+_LOWER_CASE_CLASSES = {
+    *("builtins.dict", "builtins.list", "builtins.set", "builtins.frozenset", "builtins.object", "array.array"),
+    *("collections.defaultdict", "collections.deque", "functools.partial", "datetime.timezone", "datetime.tzinfo"),
+}
 
 
 def named(node: Node) -> Global | None:
@@ -88,7 +88,7 @@ def result_class(call: Call) -> Global | None:
     if function in _RETURN_THEIR_FIRST_ARGUMENT:
         return BIT_GENERATORS.get(first) if isinstance(first, str) else named(first)
     # A pickle does not say whether a name is a class or a function, but Python's naming convention does.
-    is_class = function.rpartition(".")[2].lstrip("_")[:1].isupper() or _LOWER_CASE_CLASSES.fullmatch(function)
+    is_class = function.rpartition(".")[2].lstrip("_")[:1].isupper() or function in _LOWER_CASE_CLASSES
     return callee if is_class else _RETURNS.get(function)
 
 

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import chain
 
 from ckpt_doctor.analyzer.risk.calls import FROM_TYPE, GETATTR, named, result_class
@@ -24,11 +23,11 @@ Trail = tuple["Trail", Node] | None
 """The keys that lead to a node, last first. Text is made only for the few that are reported."""
 
 
-@dataclass
 class Places:
-    where: dict[Global, list[str]] = field(default_factory=dict)
-    loose: set[Global] = field(default_factory=set)
-    """Stored or passed as a value, so that whatever gets hold of it may call it."""
+    def __init__(self) -> None:
+        self.where: dict[Global, list[str]] = {}
+        self.loose: set[Global] = set()
+        """Stored or passed as a value, so that whatever gets hold of it may call it."""
 
     def add(self, name: Global | None, trail: Trail) -> None:
         if name is not None and len(places := self.where.setdefault(name, [])) < _MOST_PLACES:

@@ -1,7 +1,6 @@
 """A file's verdict and the risk of its names, as a report and findings."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 
@@ -32,13 +31,11 @@ _UNNOTICED_BY_TORCH = ("checksum-mismatch",)
 _NOT_READ_TO_THE_END = ("over-limit", "undetermined")
 
 
-@dataclass(eq=False)
 class Case:
     """What follows from a file's pickles alone. Rank files that repeat a pickle share one."""
 
-    format: str
-    pickles: tuple[Pickle, ...]
-    release: Release
+    def __init__(self, format: str, pickles: tuple[Pickle, ...], release: Release) -> None:
+        self.format, self.pickles, self.release = format, pickles, release
 
     @cached_property
     def demands(self) -> Demands:

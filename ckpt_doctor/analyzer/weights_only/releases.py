@@ -5,9 +5,7 @@ import os
 import re
 import sys
 from _compat_pickle import PYTHON2_EXCEPTIONS
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckpt_doctor.core.findings import Finding, misuse, warning
 
@@ -16,8 +14,7 @@ def names(prefix: str, words: str) -> frozenset[str]:
     return frozenset(prefix + word for word in words.split())
 
 
-@dataclass(frozen=True, eq=False)
-class Release:
+class Release(NamedTuple):
     version: tuple[int, int]
     defaults: frozenset[str]
     """The names that the unpickler itself allows."""
@@ -143,12 +140,11 @@ def _history() -> list[Release]:
     for version, changes in _CHANGES.items():
         last = releases[-1]
         fields: dict[str, Any] = {k: v if isinstance(v, bool) else getattr(last, k) ^ v for k, v in changes.items()}
-        releases.append(replace(last, version=version, **fields))
+        releases.append(last._replace(version=version, **fields))
     return releases
 
 
 RELEASES = _history()
-_VERSION = re.compile(r"v?([0-9]{1,4})\.([0-9]{1,4})(?![0-9])")
 
 
 def choose_release(flag: str | None) -> tuple[Release, str, list[Finding]]:
@@ -156,7 +152,7 @@ def choose_release(flag: str | None) -> tuple[Release, str, list[Finding]]:
     installed = None if flag is not None else _installed_version()
     if flag is None and installed is None:
         return RELEASES[-1], "newest", []
-    match = _VERSION.match(str(flag or installed or "").strip())
+    match = re.match(r"v?([0-9]{1,4})\.([0-9]{1,4})(?![0-9])", str(flag or installed or "").strip())
     if match is None:
         known = f"{RELEASES[0].name} to {RELEASES[-1].name}"
         raise misuse("--torch", f"{flag!r} is no torch release", f"give one from {known}, such as --torch 2.6")
@@ -172,15 +168,20 @@ def choose_release(flag: str | None) -> tuple[Release, str, list[Finding]]:
     return release, "environment" if flag is None else "flag", warnings
 
 
-def active_environments() -> list[Path]:
-    return [Path(prefix) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if (prefix := os.environ.get(name))]
+def active_environments() -> list[str]:
+    return [prefix for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if (prefix := os.environ.get(name))]
 
 
 def _installed_version() -> str | None:
     """From the name of the metadata folder: importing importlib.metadata would add a quarter to a scan's time."""
-    folders = [found for prefix in active_environments() for found in prefix.glob("lib*/python*/site-packages")]
-    for folder in [*folders, *map(Path, sys.path)]:
-        for metadata in folder.glob("torch-[0-9]*.*-info"):
-            if match := _VERSION.match(metadata.name.removeprefix("torch-")):
-                return match[0]
-    return None
+    libraries = [os.path.join(prefix, "lib") for prefix in active_environments()]
+    folders = [os.path.join(lib, python, "site-packages") for lib in libraries for python in _entries(lib, "python")]
+    found = (name for folder in [*folders, *sys.path] for name in _entries(folder, "torch-") if name.endswith("-info"))
+    return next((name.removeprefix("torch-") for name in found if name[6:7].isdigit()), None)
+
+
+def _entries(folder: str, prefix: str) -> list[str]:
+    try:
+        return [name for name in os.listdir(folder) if name.startswith(prefix)]
+    except OSError:
+        return []

@@ -38,10 +38,9 @@ _MAPPINGS = {Global("builtins", "dict"), ORDERED_DICT, Global("collections", "Co
 _LIST, _DEQUE = Global("builtins", "list"), Global("collections", "deque")
 _UNTYPED_STORAGE = Global("torch.storage", "UntypedStorage")
 _SHARDED_TENSOR = Global("torch.distributed._shard.sharded_tensor.api", "ShardedTensor")
-_CONSTANT = re.compile(
-    r"torch\.[a-z]+[0-9]\w*|torch\.(?:\w+_format|channels_last\w*)|builtins\.(?:Ellipsis|NotImplemented)"
-)
-_OLDER_THAN_THEIR_ENTRY = re.compile(r"torch\.u?int(?:[1-7]|16|32|64)|.*_from_numpy")
+# Patterns are left to be compiled on use, which most scans never come to.
+_CONSTANT = r"torch\.[a-z]+[0-9]\w*|torch\.(?:\w+_format|channels_last\w*)|builtins\.(?:Ellipsis|NotImplemented)"
+_OLDER_THAN_THEIR_ENTRY = r"torch\.u?int(?:[1-7]|16|32|64)|.*_from_numpy"
 
 
 class Verdict(NamedTuple):
@@ -115,13 +114,13 @@ def _in_names(demands: Demands, needs: frozenset[Global], release: Release) -> I
             yield f"it names {shown}, and torch blocks that module"
         if _came_later(shown, release):
             yield f"it names {shown}, which came with a later torch"
-        if not release.has_named_entries and (is_python2_spelling(name) or _CONSTANT.fullmatch(shown)):
+        if not release.has_named_entries and (is_python2_spelling(name) or re.fullmatch(_CONSTANT, shown)):
             yield f"it names {shown}, which an allowlist cannot spell before torch 2.6"
 
 
 def _came_later(name: str, release: Release) -> bool:
     """torch allows its own dtypes and helpers from the release that brings them, but for a few."""
-    if not name.startswith("torch.") or _OLDER_THAN_THEIR_ENTRY.fullmatch(name):
+    if not name.startswith("torch.") or re.fullmatch(_OLDER_THAN_THEIR_ENTRY, name):
         return False
     first = next((each for each in RELEASES if each.allows(name)), release)
     return first.version > release.version
