@@ -20,7 +20,24 @@ _KEEP_THEIR_NAMES = (
     *("deepspeed.", "transformers.", "accelerate.", "omegaconf."),
 )
 _VARY_BY_ENVIRONMENT = ("numpy.core.", "numpy._core.", "pathlib.")
-_RESERVED = {*dir(builtins), "torch", "numpy", "checkpoint", "stand_in", "registered_as", "narrow_getattr"}
+_RESERVED = {
+    *dir(builtins),
+    *("torch", "numpy", "checkpoint", "stand_in", "registered_as"),
+    *("narrow_getattr", "owner", "name", "kind", "attribute"),
+}
+# Names that old files have and today's packages lack, each with what took its place.
+_SUCCESSORS = {
+    "torch._UntypedStorage": "torch.storage.UntypedStorage",
+    "torch.storage._UntypedStorage": "torch.storage.UntypedStorage",
+    "torch._utils._rebuild_sparse_csr_tensor": "torch._utils._rebuild_sparse_tensor",
+    "torch.tensor._rebuild_from_type": "torch._tensor._rebuild_from_type",
+    "torch.nn.modules.linear._LinearWithBias": "torch.nn.modules.linear.NonDynamicallyQuantizableLinear",
+    "torch.cuda.amp.grad_scaler._refresh_per_optimizer_state": "torch.amp.grad_scaler._refresh_per_optimizer_state",
+    "torch.distributed._tensor.placement_types._Partial": "torch.distributed.tensor.placement_types.Partial",
+    "transformers.deepspeed.HfDeepSpeedConfig": "transformers.integrations.deepspeed.HfDeepSpeedConfig",
+    "transformers.deepspeed.HfTrainerDeepSpeedConfig": "transformers.integrations.deepspeed.HfTrainerDeepSpeedConfig",
+    "transformers.trainer_utils.EvaluationStrategy": "transformers.trainer_utils.IntervalStrategy",
+}
 
 _STAND_IN = '''
 def stand_in(name, base=object):
@@ -73,8 +90,12 @@ def narrow_getattr(owner, name):
 def python_code(plan: Plan, release: Release, file_count: int, *, around_load_of: str | None = None) -> str:
     """With `around_load_of`, a `with` block that loads that file, if the release has one."""
     left_out = "\n".join(_left_out(plan))
+    # No text from a file may stand in the first two lines, where Python takes "coding: ..." for the file's encoding.
+    checked = f"# For torch {release.name}, checked only for the {counted(file_count, 'file')} given.\n"
+    if left_out and not plan.allowed:
+        return f"{checked}# All that is needed is left out.\n{left_out}\n"
     if not plan.allowed:
-        return (left_out or f"# An allowlist adds nothing for these files under torch {release.name}.") + "\n"
+        return f"# An allowlist adds nothing for these files under torch {release.name}.\n"
     module = _Module(plan, release)
     entries = "".join(map(module.entry, sorted(plan.allowed, key=str)))
     if around_load_of is not None and release.has_safe_globals_context:
@@ -85,7 +106,7 @@ def python_code(plan: Plan, release: Release, file_count: int, *, around_load_of
         scope = "It affects every torch.load in the process."
         registration = f"torch.serialization.add_safe_globals([\n{entries}])"
     definitions = module.definitions()
-    header = f"# For torch {release.name}, checked only for the {counted(file_count, 'file')} given.\n# {scope}\n"
+    header = f"{checked}# {scope}\n"
     sections = [header + module.imports(), *definitions, "\n".join(filter(None, [left_out, registration]))]
     return ("\n\n\n" if definitions else "\n\n").join(sections) + "\n"
 
@@ -112,7 +133,7 @@ class _Module:
         entry = None if name in self._plan.stand_ins else known(name)
         value = "narrow_getattr" if name == GETATTR else self._value(name)
         remark = f"  # {entry.about}" if entry else ""
-        keeps_its_name = entry and name.module.startswith(_KEEP_THEIR_NAMES)
+        keeps_its_name = entry and name.module.startswith(_KEEP_THEIR_NAMES) and str(name) not in _SUCCESSORS
         if self._release.has_named_entries and not (keeps_its_name or name in self._plan.stand_ins):
             value = f'({value}, "{name}")'
         elif entry and (name == GETATTR or str(name).startswith(_VARY_BY_ENVIRONMENT)):
@@ -146,7 +167,7 @@ class _Module:
             self._needs_numpy = True
             return f'type(numpy.dtype("{DTYPE_CODES[name]}"))'
         root = name if name in self._plan.stand_ins else outermost(name)
-        source = root if root in self._plan.stand_ins else _source_of(root)
+        source = root if root in self._plan.stand_ins else _source_of(root, self._release)
         if source not in self._variables:
             self._variables[source] = self._define(source)
         return self._variables[source] + name.name[len(root.name) :]
@@ -156,7 +177,7 @@ class _Module:
         if name.module == "builtins" and not base:
             return name.name
         # Inside a class, Python would mangle a name that starts with two underscores.
-        variable = stem = re.sub("^_+", "_", name.name.rpartition(".")[2].rstrip("_")) or "name"
+        variable = stem = re.sub("^_+", "_", name.name.rpartition(".")[2].rstrip("_")) or "value"
         suffixes = count(len(self._taken))
         while variable in self._taken or keyword.iskeyword(variable):
             variable = f"{stem}_{next(suffixes)}"
@@ -169,7 +190,9 @@ class _Module:
         return variable
 
 
-def _source_of(name: Global) -> Global:
+def _source_of(name: Global, release: Release) -> Global:
+    if release.has_named_entries and str(name) in _SUCCESSORS:
+        return Global(*_SUCCESSORS[str(name)].rsplit(".", 1))
     source = importable(name)
     # The real WindowsPath cannot be created on Linux or macOS.
     return Global("pathlib", "PureWindowsPath") if source == Global("pathlib", "WindowsPath") else source
