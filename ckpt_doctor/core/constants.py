@@ -4,7 +4,7 @@ import re
 
 from ckpt_doctor.core.values import Instance
 
-_LAYOUT = re.compile(r"torch\.(?:strided|jagged|_mkldnn|sparse_(?:coo|csr|csc|bsr|bsc))")
+_LAYOUT = r"torch\.(?:strided|jagged|_mkldnn|sparse_(?:coo|csr|csc|bsr|bsc))"
 # Others, such as npu, exist only once a vendor's package is imported.
 _DEVICES = ("cpu", "cuda", "meta", "mps", "xpu", "xla", "hpu", "mtia")
 
@@ -15,8 +15,12 @@ def is_torch_constant(made: Instance) -> bool:
         case "torch.device", [str(kind), *index] if kind in _DEVICES and len(index) < 2:
             return _is_bare(made) and all(type(number) is int and 0 <= number < 128 for number in index)
         case "torch.serialization._get_layout", [str(layout)]:
-            return _is_bare(made) and bool(_LAYOUT.fullmatch(layout))
+            return _is_bare(made) and is_layout(layout)
     return False
+
+
+def is_layout(name: object) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch(_LAYOUT, name))
 
 
 def is_counter(made: Instance) -> bool:

@@ -7,6 +7,7 @@ import importlib
 import io
 import logging
 import mailbox
+import operator
 import os
 import pathlib
 import pickle
@@ -150,9 +151,34 @@ def test_no_command_runs_any_of_them(tmp_path):
 
 
 OBJECTS_AS_BYTES = Calls(np.dtype, "O8", False, True, state=(3, "|", None, None, None, -1, -1, 0))
+SHORT_OF_OBJECTS = Calls(np.ones(1).__reduce__()[0], np.ndarray, (0,), b"b", state=(1, (9,), np.dtype("O"), 0, [1]))
+POSING_AS_A_TENSOR = argparse.Namespace(to=functools.partial(torch.nn.Linear, 2, 2))
 MISUSES = {
+    "too few objects": (SHORT_OF_OBJECTS, "numpy._core.multiarray._reconstruct", "dangerous"),
+    "posing as a tensor": (
+        Calls(torch._utils._rebuild_device_tensor_from_cpu_tensor, POSING_AS_A_TENSOR, torch.float32, "cpu", False),
+        "torch._utils._rebuild_device_tensor_from_cpu_tensor",
+        "unknown",
+    ),
+    "from_type in a partial": (
+        functools.partial(FROM_TYPE, np.dtype),
+        f"torch._tensor.{FROM_TYPE.__name__}",
+        "unknown",
+    ),
+    "called by numpy": (
+        Calls(np.random.default_rng().__reduce__()[0], 10**12, bytearray),
+        "numpy.random._pickle.__generator_ctor",
+        "unknown",
+    ),
+    "fetched from a list": (Calls(operator.getitem, [1], 0), "_operator.getitem", "dangerous"),
+    "protocol 0, loaded later": (io.BytesIO(pickle.dumps(shell("marker"), 0)), "_io.BytesIO", "dangerous"),
     "forged pointer": (Calls(np.ndarray, (1,), "O", b"A" * 8), "numpy.ndarray", "dangerous"),
     "forged dtype": (OBJECTS_AS_BYTES, "numpy.dtype", "unknown"),
+    "shared dtype": (
+        Calls(np.dtype, "f8", False, False, state=(3, ">", None, None, None, -1, -1, 0)),
+        "numpy.dtype",
+        "unknown",
+    ),
     "reads a file": (
         Calls(HfDeepSpeedConfig, "ds.json"),
         f"{HfDeepSpeedConfig.__module__}.HfDeepSpeedConfig",
@@ -189,6 +215,26 @@ def test_a_known_name_that_is_misused_is_an_error_and_is_not_allowed(tmp_path, m
     assert report.files[0].verdict != "loads"
     assert not result.complete
     assert name not in result.names
+
+
+@pytest.mark.parametrize("array", [np.zeros(2, [("a", "f4", (2,)), ("b", "O")]), np.array(["a"], "T")])
+def test_an_array_with_an_unusual_dtype_can_be_trusted(tmp_path, array):
+    path = saved(array, tmp_path / "in.pt")
+
+    result = allowlist(path, torch="2.13", trust="numpy.*")
+
+    assert [finding.code for finding in scan(path, torch="2.13").errors] == ["unknown-global"]
+    assert result.complete
+    assert real_torch.load_after(result.code, path).dtype == array.dtype
+
+
+@pytest.mark.parametrize("name", ["PretrainedConfig", "LlamaConfig.from_pretrained", "logging"])
+def test_only_a_models_own_config_is_known(tmp_path, name):
+    path = zipped(
+        f"\x80\x02ctransformers.models.llama.configuration_llama\n{name}\n.".encode("latin-1"), tmp_path / "a.pt"
+    )
+
+    assert set(risks(scan(path)).values()) == {"unknown"}
 
 
 def test_changing_a_known_class_is_dangerous(tmp_path):
@@ -256,6 +302,10 @@ ORDINARY = {
     "enum through getattr": lambda: Calls(getattr, IntervalStrategy, "STEPS"),
     "seq2seq": lambda: transformers.Seq2SeqTrainingArguments("out", generation_config=transformers.GenerationConfig()),
     "partial": lambda: functools.partial(torch.optim.AdamW, lr=0.1),
+    "results": lambda: [torch.ones(2, 2).max(0), torch.nn.utils.rnn.pack_sequence([torch.ones(2)])],
+    "settings": lambda: [logging.getLogger("a"), max, np.mean, transformers.LlamaConfig(), transformers.GPT2Config()],
+    "warmup": lambda: transformers.get_cosine_schedule_with_warmup(schedulers()[-1], 1, 2),
+    "other bytes": lambda: [io.BytesIO(b"config\nname\n"), io.BytesIO(bytes(range(256))), io.BytesIO()],
     "extra state": lambda: io.BytesIO(saved_bytes({"scale": torch.ones(1)})),
     "jagged": lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged),
 }

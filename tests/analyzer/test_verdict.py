@@ -1,4 +1,5 @@
 import argparse
+import codecs
 import collections
 import pickle
 import zipfile
@@ -123,6 +124,28 @@ def test_a_factorys_result_with_a_state_is_undetermined(tmp_path):
 
     assert (file.verdict, file.needs) == ("undetermined", [])
     assert "make_settings" in findings["undetermined"].message
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        Calls(torch.Size, ["a"]),
+        Calls(complex, "a"),
+        Calls(torch.serialization._get_layout, "a"),
+        Calls(torch.nn.Parameter, "a"),
+        Calls(torch._utils._rebuild_parameter, 1, True, None),
+        Calls(torch._utils._rebuild_sparse_tensor, 1, 2),
+        Calls(torch._utils._rebuild_meta_tensor_no_storage),
+        Calls(collections.OrderedDict, [1]),
+        Calls(collections.OrderedDict, state=1),
+        Calls(codecs.encode, "\u1234", "latin1"),
+    ],
+)
+def test_a_default_name_with_arguments_that_it_refuses_is_not_said_to_load(tmp_path, call):
+    path = saved(call, tmp_path / "in.pt")
+
+    assert not real_torch.loads(path)
+    assert judged(path)[0].verdict == "undetermined"
 
 
 def rezipped(path):

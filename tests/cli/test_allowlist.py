@@ -10,6 +10,7 @@ import torch
 from transformers.trainer_utils import IntervalStrategy
 
 from ckpt_doctor import CheckpointError, allowlist
+from ckpt_doctor.analyzer.allowlist.code import _SUCCESSORS
 from tests.support import real_torch
 from tests.support.cases import target
 from tests.support.crafted import Calls, saved, zipped
@@ -132,6 +133,45 @@ def test_a_name_never_becomes_code(tmp_path, name, stand_ins):
 
     assert not result.complete
     assert ast.parse(result.code).body == []
+
+
+def test_a_name_cannot_choose_the_encoding_of_the_code(tmp_path):
+    path = zipped(b"\x80\x02ccoding:utf_7 +AAo-print(1)#\nx\n.", tmp_path / "in.pt")
+
+    assert ast.parse(allowlist(path, torch="2.13").code.encode()).body == []
+
+
+@pytest.mark.parametrize("name", [b"owner", b"name", b"kind", b"attribute"])
+def test_a_name_cannot_be_taken_for_a_variable_of_the_narrowed_getattr(tmp_path, name):
+    path = zipped(b"\x80\x02c__builtin__\ngetattr\ncmine\n" + name + b"\nU\x04load\x86R.", tmp_path / "in.pt")
+    other = saved(Calls(getattr, torch.Tensor, "load"), tmp_path / "other.pt")
+
+    code = allowlist(path, torch="2.13", stand_ins=True).code
+
+    assert real_torch.load_after(code, path).__name__ == "load"
+    with pytest.raises(AttributeError, match="not allowlisted"):
+        real_torch.load_after(code, other)
+
+
+@pytest.mark.parametrize("name", _SUCCESSORS)
+def test_a_name_that_its_package_dropped_loads_as_its_successor(tmp_path, name):
+    path = zipped(b"\x80\x02c" + "\n".join(name.rsplit(".", 1)).encode() + b"\n.", tmp_path / "in.pt")
+
+    result = allowlist(path, torch="2.13", trust=name)
+
+    assert result.complete
+    assert callable(real_torch.load_after(result.code, path))
+
+
+class Samples(np.ndarray):
+    pass
+
+
+@pytest.mark.parametrize("array", [np.ones(1).view(Samples), np.array(["a"], "T"), np.zeros(1, "O,f4")])
+def test_what_numpy_needs_for_an_array_gets_no_stand_in(tmp_path, array):
+    result = allowlist(saved(array, tmp_path / "in.pt"), torch="2.13", stand_ins=True)
+
+    assert (result.complete, result.stand_ins) == (False, [])
 
 
 def test_a_stand_in_for_a_dotted_name_imports_nothing(tmp_path):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ckpt_doctor.analyzer.risk.assessment import Lookup, Risk
 from ckpt_doctor.analyzer.risk.calls import GETATTR, LOAD_FROM_BYTES, outermost
+from ckpt_doctor.analyzer.risk.known import known
 from ckpt_doctor.analyzer.risk.spelling import importable
 from ckpt_doctor.analyzer.weights_only.judge import Case, Judge
 from ckpt_doctor.analyzer.weights_only.releases import Release
@@ -41,7 +42,8 @@ def make_plan(files: list[File], judge: Judge, *, stand_ins: bool) -> Plan:
     needed = {name for needs in needy.values() for name in needs}
     for name in sorted(needed, key=lambda name: name == GETATTR):  # It depends on what else is allowed.
         users = [case for case, needs in needy.items() if name in needs]
-        may_stand_in = stand_ins and (not _comes_with_torch(name) or str(outermost(name)) in untrusted)
+        is_stranger = str(outermost(name)) in untrusted and not known(name)
+        may_stand_in = stand_ins and (is_stranger or not _comes_with_torch(name))
         if str(name) in dangerous or name == LOAD_FROM_BYTES:
             plan.refused[name] = "dangerous"
         elif not _is_identifier(name):
@@ -91,6 +93,8 @@ def _comes_with_torch(name: Global) -> bool:
 def _base(name: Global, users: list[Case]) -> str | None:
     """What a stand-in must derive from. None if only the real class would do."""
     for case in users:
+        if name in case.assessment.array_parts:
+            return None
         if name in case.assessment.tensor_classes:
             rebuild = case.assessment.tensor_classes[name]
             return None if rebuild is None or rebuild.name == "_rebuild_wrapper_subclass" else "torch.Tensor"

@@ -9,6 +9,7 @@ from ckpt_doctor.analyzer.risk.calls import (
     FROM_TYPE,
     GETATTR,
     LOAD_FROM_BYTES,
+    NUMPY_ARRAY,
     OBJECT,
     attribute_lookup,
     bytes_of,
@@ -20,7 +21,7 @@ from ckpt_doctor.analyzer.risk.calls import (
 from ckpt_doctor.analyzer.risk.dangerous import danger_of
 from ckpt_doctor.analyzer.risk.known import known
 from ckpt_doctor.analyzer.risk.places import find_places
-from ckpt_doctor.analyzer.risk.spelling import as_torch_spells
+from ckpt_doctor.analyzer.risk.spelling import as_torch_spells, importable
 from ckpt_doctor.analyzer.weights_only.releases import Release
 from ckpt_doctor.core.sources import InMemory
 from ckpt_doctor.loaders.formats import HEAD_SIZE, Files, starts_like_a_checkpoint
@@ -76,6 +77,8 @@ class Assessment:
         self.lookups: dict[Lookup, None] = {}
         self.tensor_classes: dict[Global, Global | None] = {}
         """Each tensor subclass, with the function that rebuilds its data."""
+        self.array_parts: set[Global | None] = set()
+        """The class of each numpy array, and what makes its dtype."""
         self.bases: dict[Global, str] = {}
         """The built-in class that a class derives from, which protocols 0 and 1 spell out."""
         self._release, self._is_nested = release, is_nested
@@ -118,6 +121,8 @@ class Assessment:
             kind = self._judge_callee(_as_newobj(callee, call))
             if kind and habits.reconstructor(call) and (base := named(call.args[1])):
                 self.bases[kind] = base.name
+        elif callee and importable(callee) == NUMPY_ARRAY and habits.numpy_array(call):
+            self.array_parts.update((named(call.args[0]), named(_first(call.states)[-3].callee)))
         elif callee == LOAD_FROM_BYTES:
             self._judge_carried(callee, _first(call.args), is_loaded=True)
         elif callee == _BYTES_IO:
@@ -175,9 +180,11 @@ class Assessment:
             return
         self._carried.add((id(content), is_loaded))
         data = bytes_of(node) or b""
-        if not is_loaded and not starts_like_a_checkpoint(data[:HEAD_SIZE]):
-            return
         inner = None if self._is_nested else Files().load(InMemory("", data))
+        # Protocols 0 and 1 have no magic number, so only a call tells such a pickle from other data.
+        has_calls = inner is not None and any(pickle.calls for pickle in inner.pickles)
+        if not (is_loaded or has_calls or starts_like_a_checkpoint(data[:HEAD_SIZE])):
+            return
         if inner is None or inner.errors or inner.format == "torchscript":
             self._blame(carrier, Risk.DANGEROUS, "it carries a pickle that cannot be examined")
         for name, use in Assessment(inner.pickles if inner else (), self._release, is_nested=True).uses.items():

@@ -10,6 +10,7 @@ GETATTR = Global("builtins", "getattr")
 OBJECT = Global("builtins", "object")
 TENSOR = Global("torch", "Tensor")
 ORDERED_DICT = Global("collections", "OrderedDict")
+NUMPY_ARRAY = Global("numpy.core.multiarray", "_reconstruct")
 LOAD_FROM_BYTES = Global("torch.storage", "_load_from_bytes")
 FROM_TYPE = frozenset(Global("torch._tensor", name) for name in ("_rebuild_from_type", "_rebuild_from_type_v2"))
 _LONGEST_ATTRIBUTE = 200

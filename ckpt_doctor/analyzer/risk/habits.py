@@ -1,8 +1,11 @@
 """The ways in which classes are normally pickled. Each habit tells whether one call keeps to it."""
 
 from collections.abc import Callable
+from math import prod
 
-from ckpt_doctor.analyzer.risk.calls import OBJECT, dtype_class, named
+from ckpt_doctor.analyzer.risk.calls import OBJECT, dtype_class, named, result_class
+from ckpt_doctor.core.constants import is_layout
+from ckpt_doctor.loaders.tensor_calls import is_shape
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node
 
 Habit = Callable[[Call], bool]
@@ -68,7 +71,13 @@ def container(call: Call) -> bool:
 
 
 def ordered_dict(call: Call) -> bool:
-    return _only(call, state=True, entries=True) and [type(arg) for arg in call.args] in ([], [list])
+    """Python 2 gave it a list of pairs."""
+    if not _only(call, state=True, entries=True) or any(type(state) is not Mapping for state in call.states or ()):
+        return False
+    match call.args:
+        case (list(rows),):
+            return all(isinstance(row, (list, tuple)) and len(row) == 2 for row in rows)
+    return not call.args
 
 
 def default_dict(call: Call) -> bool:
@@ -84,11 +93,22 @@ def byte_string(call: Call) -> bool:
     if not literal(call):
         return False
     match call.args:
-        case () | (str(), "latin1" | "latin-1"):
-            return True
+        case ():
+            return named(call.callee) != _ENCODE
+        case (str(text), "latin1" | "latin-1"):
+            return len(text.encode("latin-1", "ignore")) == len(text)
         case (only,):
             return isinstance(only, (bytes, Call))
     return False
+
+
+def complex_number(call: Call) -> bool:
+    return _only(call) and [type(part) for part in call.args] == [float, float]
+
+
+def subscript(call: Call) -> bool:
+    """`List[int]`. From a container it could fetch anything, under a name that hides what that is."""
+    return rebuilt(call) and len(call.args) == 2 and type(call.args[0]) is Global
 
 
 def type_of_a_constant(call: Call) -> bool:
@@ -115,10 +135,64 @@ def old_tensor(call: Call) -> bool:
     return _only(call, state=True) and not call.args
 
 
+def size(call: Call) -> bool:
+    match call.args:
+        case (tuple(sizes) | list(sizes),) if _only(call) and len(sizes) <= _MOST_ARGUMENTS:
+            return all(isinstance(each, int) for each in sizes)
+    return False
+
+
+def layout(call: Call) -> bool:
+    return literal(call) and len(call.args) == 1 and is_layout(call.args[0])
+
+
+def _is_tensor(node: Node) -> bool:
+    """torch calls its methods. On an object whose attributes the file sets, those could be any function."""
+    if type(node) is not Call:
+        return False
+    kind = result_class(node)
+    return kind is None or kind.name.endswith(("Tensor", "Parameter", "Variable", "ndarray"))
+
+
+def tensor(call: Call) -> bool:
+    """One of torch's `_rebuild_` functions. The loader checks the arguments of a dense tensor."""
+    if not rebuilt(call) or (function := named(call.callee)) is None:
+        return False
+    match function.name.removeprefix("_rebuild_"), call.args:
+        case "tensor" | "tensor_v2" | "tensor_v3" | "njt", _:
+            return True
+        case ("parameter", (data, int(), _)) | ("parameter_with_state", (data, int(), _, _)):
+            return _is_tensor(data)
+        case "device_tensor_from_cpu_tensor" | "device_tensor_from_numpy" | "xla_tensor", (data, Global(), _, int()):
+            return _is_tensor(data)
+        case "sparse_tensor" | "sparse_csr_tensor", (Call(), (first, second, _, *_)):
+            return _is_tensor(first) and _is_tensor(second)
+        case "nested_tensor", (_, _, _, _):
+            return all(map(_is_tensor, call.args))
+        case "meta_tensor_no_storage", (Global(), _, _, int()):
+            return True
+        case ("qtensor", (_, int(), _, _, tuple(), int(), _)) | ("wrapper_subclass", (_, Global(), _, _, _, _, _, _)):
+            return True
+    return False
+
+
+def parameter(call: Call) -> bool:
+    """A lazy layer's parameter is given only `requires_grad`."""
+    return built(call) and all(isinstance(data, int) or _is_tensor(data) for data in call.args[:1])
+
+
+def random_generator(call: Call) -> bool:
+    """numpy calls the second argument, if there is one, with the first."""
+    return built(call) and all(
+        (maker := named(arg)) is not None and maker.name == "__bit_generator_ctor" for arg in call.args[1:]
+    )
+
+
 def _dtype_state(node: Node) -> tuple[str, tuple[Node, ...]] | None:
+    """The third argument asks for a copy. Without it, the state would change the dtype that the process shares."""
     if type(node) is Call and named(node.callee) == _DTYPE and _only(node, state=True):
         match node.args, node.states:
-            case (str(code), _, _), [(_, _, _, _, _, int(), int(), int(), *_) as state] if dtype_class(code):
+            case (str(code), _, 1), [(_, _, _, _, _, int(), int(), int(), *_) as state] if dtype_class(code):
                 return code, tuple(state[:8])
     return None
 
@@ -148,15 +222,16 @@ def _fits(field: Node, size: int) -> bool:
 
 
 def numpy_array(call: Call) -> bool:
-    """Made empty, then given its shape and data."""
+    """Made empty, then given its shape and data. numpy reads past the end of a list of objects that is too short."""
     match call.args, call.states:
-        case (kind, (0,), _), [(*_, dtype, _, data)] if _only(call, state=True) and (described := _dtype_state(dtype)):
-            return named(kind) is not None and (described[0][0] == "O") == isinstance(data, list)
+        case (kind, (0,), _), [(_, shape, Call(), _, data)] if _only(call, state=True) and named(kind) is not None:
+            return is_shape(shape) and (len(data) == prod(shape) if type(data) is list else _is_scalar(data))
     return False
 
 
 def numpy_scalar(call: Call) -> bool:
     match call.args:
-        case (dtype, data) if rebuilt(call) and (described := _dtype_state(dtype)):
-            return described[0][0] != "O" and _is_scalar(data)
+        case (dtype, data) if rebuilt(call) and type(dtype) is Call:
+            described = _dtype_state(dtype)  # One that is not described here is judged by itself.
+            return _is_scalar(data) and not (described and described[0][0] == "O")
     return False

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import chain
 
-from ckpt_doctor.analyzer.risk.calls import FROM_TYPE, GETATTR, named, result_class
+from ckpt_doctor.analyzer.risk.calls import FROM_TYPE, GETATTR, NUMPY_ARRAY, named, result_class
 from ckpt_doctor.analyzer.risk.spelling import importable
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Pickle, Set, pairs
 
@@ -14,9 +14,9 @@ _HOLDERS = frozenset({Call, Global, Mapping, PersistentId, Set, list, tuple})
 # These are judged together with their first argument, which is thus not loose.
 _TAKE_A_CLASS = FROM_TYPE | {
     GETATTR,
+    NUMPY_ARRAY,
     Global("copyreg", "_reconstructor"),
     Global("copyreg", "__newobj__"),
-    Global("numpy.core.multiarray", "_reconstruct"),
 }
 _NO_KEY = object()
 Trail = tuple["Trail", Node] | None

@@ -12,6 +12,8 @@ ENTRIES = (*python.ENTRIES, *pytorch.ENTRIES, *libraries.ENTRIES)
 
 def known(name: Global) -> Known | None:
     today = importable(name)
+    if libraries.is_model_config(today):
+        return libraries.MODEL_CONFIG
     return _known_in(today.module).get(today.name)
 
 

@@ -2,9 +2,13 @@
 
 from ckpt_doctor.analyzer.risk import habits
 from ckpt_doctor.analyzer.risk.known.entry import Known
+from ckpt_doctor.pickles.nodes import Global
 
 _READS_FILES = "reads a local file"
 _TRL_METHODS = "SFT DPO GRPO RLOO KTO ORPO CPO PPO BCO GKD XPO PRM Reward Distillation"
+
+# transformers has hundreds, all pickled alike. See `is_model_config`.
+MODEL_CONFIG = Known("the configuration of a transformers model", habits.filled, "", "may download a configuration")
 
 ENTRIES = (
     Known(
@@ -78,6 +82,17 @@ ENTRIES = (
             FP8BackendType LoggerType PrecisionType RNGType SageMakerDistributedType
         trl.trainer.dpo_config: FDivergenceType  peft.utils.peft_types: PeftType TaskType
         sentence_transformers.training_args: BatchSamplers MultiDatasetBatchSamplers
+        """,
+    ),
+    Known(
+        "a learning rate schedule of transformers",
+        habits.mentioned,
+        """
+        transformers.optimization: _get_constant_lambda _get_constant_schedule_with_warmup_lr_lambda
+            _get_cosine_schedule_with_warmup_lr_lambda _get_cosine_with_hard_restarts_schedule_with_warmup_lr_lambda
+            _get_cosine_with_min_lr_schedule_with_warmup_lr_rate_lambda _get_inverse_sqrt_schedule_lr_lambda
+            _get_linear_schedule_with_warmup_lr_lambda _get_polynomial_decay_schedule_with_warmup_lr_lambda
+            _get_wsd_scheduler_lambda
         """,
     ),
     Known(
@@ -173,3 +188,12 @@ ENTRIES = (
     ),
     Known("ultralytics' settings", habits.built, "ultralytics.utils|ultralytics.yolo.utils: IterableSimpleNamespace"),
 )
+
+
+def is_model_config(name: Global) -> bool:
+    """`LlamaConfig` in Llama's own module, and nothing that the module merely imports."""
+    match name.module.split(".", 3):
+        case ["transformers", "models", model, module] if model and module == f"configuration_{model}":
+            is_own = name.name.lower().replace("_", "").startswith(model.replace("_", ""))
+            return is_own and model != "auto" and name.name.isidentifier() and name.name.endswith("Config")
+    return False

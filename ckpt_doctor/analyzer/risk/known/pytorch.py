@@ -40,20 +40,31 @@ ENTRIES = (
     ),
     Known(
         "a tensor",
-        habits.rebuilt,
+        habits.tensor,
         _spelled(_FUNCTIONS)
         + """
-        torch._utils: _rebuild_sparse_csr_tensor _rebuild_xla_tensor  torch._tensor|torch.tensor: _rebuild_from_type
+        torch._utils: _rebuild_sparse_csr_tensor _rebuild_xla_tensor
         torch.nested._internal.nested_tensor: _rebuild_njt
         """,
     ),
-    Known("a tensor", habits.old_tensor, _spelled(_TENSOR_TYPES) + " torch.autograd.variable: Variable"),
-    Known("a parameter", habits.built, "torch.nn.parameter: Parameter UninitializedParameter UninitializedBuffer"),
-    Known("a shape", habits.container, "torch: Size"),
     Known(
-        "a device, layout or version",
-        habits.literal,
-        "torch: device  torch.serialization: _get_layout  torch.torch_version: TorchVersion",
+        "a tensor with a class or attributes of its own",
+        habits.rebuilt,
+        "torch._tensor: _rebuild_from_type _rebuild_from_type_v2  torch.tensor: _rebuild_from_type",
+        "calls any function and sets up its result",
+    ),
+    Known("a tensor", habits.old_tensor, _spelled(_TENSOR_TYPES) + " torch.autograd.variable: Variable"),
+    Known("a parameter", habits.parameter, "torch.nn.parameter: Parameter UninitializedParameter UninitializedBuffer"),
+    Known("a shape", habits.size, "torch: Size"),
+    Known("a layout", habits.layout, "torch.serialization: _get_layout"),
+    Known("a device or version", habits.literal, "torch: device  torch.torch_version: TorchVersion"),
+    Known(
+        "a named tuple of torch",
+        habits.built,
+        """
+        torch.return_types: kthvalue max median min mode sort topk  torch.nn.utils.rnn: PackedSequence
+        torch.nn.modules.module: _IncompatibleKeys
+        """,
     ),
     Known("torch's random generator", habits.built, "torch._C: Generator"),
     Known("a storage in a plain pickle", habits.rebuilt, "torch.storage: _load_from_bytes", "unpickles other data"),
