@@ -1,6 +1,7 @@
 """Which checkpoint a path stands for."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 from ckpt_doctor.analyzer.checks.tags import check_latest, read_latest
@@ -41,24 +42,18 @@ def choose_among(surveys: list[Survey], files: Files, request: Request) -> Check
     is_deepspeed = any(candidate.layout == "deepspeed" for candidate in chooser.chosen.values())
     if not is_deepspeed and (request.tag or request.weights == "master"):
         flag = "--tag" if request.tag else "--weights master"
-        raise refusal(
-            "no-weights", checkpoint.path, f"{flag} needs DeepSpeed's shards, and none are here", "leave it out"
-        )
+        message = f"{flag} needs DeepSpeed's shards, and none are here"
+        raise refusal("no-weights", checkpoint.path, message, "leave it out")
     return checkpoint
 
 
 def _leads(found: Survey) -> int:
+    """How many checkpoints have their first node here."""
     return sum(candidate.folders[0] in found.folders for candidate in found.candidates if candidate.folders)
 
 
 def nothing_to_examine(path: str) -> Finding:
     return error("not-a-checkpoint", path, "there is no checkpoint in this folder", "check the path")
-
-
-def _model_name(candidate: Candidate) -> str:
-    """The name that `from_pretrained` would know its weights by."""
-    name = next(iter(candidate.sources))
-    return (names.group_of(name) or ("", name))[1] if candidate.layout == "hub-shards" else name
 
 
 class _Chooser:
@@ -103,32 +98,33 @@ class _Chooser:
     def _in_folder(self, folder: Folder) -> Checkpoint | None:
         own = self._directly_in(folder)
         if sharded := [candidate for candidate in own if candidate.layout not in ("file", "hub-shards")]:
-            self._require_one(folder, [next(iter(each.sources.values())).path for each in sharded])
+            _require_one(folder, [next(iter(each.sources.values())).path for each in sharded])
             return self._from_shards(sharded[0])
         subfolders = list(self._subfolders(folder))
         tags = {c.name: each for c in subfolders for each in self._directly_in(c) if each.layout == "deepspeed"}
         if tags:
             return self._from_tags(folder, tags)
         # --tag and --weights master ask for shards, which a run's final model has none of.
-        wants_shards = subfolders and (self._request.tag or self._request.weights == "master")
-        if not wants_shards and (model := self._model_file(folder)):
-            if any(names.STEP_FOLDER.fullmatch(child.name) for child in subfolders):
-                self._point_to_checkpoints(model, subfolders)
+        if subfolders and (self._request.tag or self._request.weights == "master"):
+            return self._among(folder, [], subfolders)
+        if model := self._model_file(folder):
+            _mention_subfolders(model, subfolders)
             return model
-        loaded = [] if wants_shards else [self._load(candidate) for candidate in own]
-        loaded = [each for each in loaded if _may_hold_weights(each, self.chosen[each])]
-        steps = {child: match for child in subfolders if (match := names.STEP_FOLDER.fullmatch(child.name))}
-        if not loaded and len(steps) == len(subfolders) and len({match["stem"] for match in steps.values()}) == 1:
-            order = sorted(steps, key=lambda child: (int(steps[child]["step"]), not child.name.startswith("tmp-")))
-            return self._newest_complete(order[::-1])
-        self._require_one(folder, [each.path for each in loaded] + [child.path for child in subfolders])
-        return loaded[0] if loaded else self._in_folder(subfolders[0]) if subfolders else None
+        loaded = [self._load(candidate) for candidate in own]
+        return self._among(folder, [each for each in loaded if _may_hold_weights(each, self.chosen[each])], subfolders)
 
-    def _require_one(self, folder: Folder, paths: list[str]) -> None:
-        if len(paths) > 1:
-            inside = [path.removeprefix(folder.join("")) for path in paths]
-            message = f"it holds {len(paths)} separate checkpoints: {listed(inside, 12)}"
-            raise refusal("ambiguous", folder.path, message, f"give the one you want as the path, such as {paths[-1]}")
+    def _among(self, folder: Folder, loose: list[Checkpoint], subfolders: list[Folder]) -> Checkpoint | None:
+        """A folder with no model of its own: a run, or one that holds one file or subfolder of weights."""
+        # A plain pickle beside a run's checkpoints is a label encoder, a vocabulary or the like.
+        if all(each.kind == "pickle" for each in loose) and (series := _newest_first(subfolders)):
+            return self._newest_complete(series)
+        if loose and not subfolders and all(each.kind == "llama-slices" for each in loose):
+            return loose[0]
+        _require_one(folder, [each.path for each in loose] + [child.path for child in subfolders])
+        if loose:
+            loose[0].homes = loose[0].homes or [folder]
+            return loose[0]
+        return self._in_folder(subfolders[0]) if subfolders else None
 
     def _from_shards(self, candidate: Candidate) -> Checkpoint:
         tag = self._request.tag
@@ -141,14 +137,13 @@ class _Chooser:
         asked = None if self._request.tag == "latest" else self._request.tag
         tag = asked.rstrip("/") if asked else read_latest(folder)
         if asked and tag not in tags:
-            raise refusal(
-                "missing-file", folder.join(asked), "there is no such tag", f"the tags are {listed(tags, 12)}"
-            )
+            help = f"the tags are {listed(tags, 12)}"
+            raise refusal("missing-file", folder.join(asked), "there is no such tag", help)
         if tag is not None and tag not in tags:
             raise CheckpointError(next(check_latest(folder, list(tags))))
         if tag is None:
             if len({name.rstrip("0123456789") for name in tags}) > 1:
-                self._require_one(folder, [candidate.path for candidate in tags.values()])
+                _require_one(folder, [candidate.path for candidate in tags.values()])
             checkpoint = self._newest_complete([folder.folders[name] for name in reversed(tags)])
             checkpoint.findings += check_latest(folder, list(tags))
         else:
@@ -164,27 +159,19 @@ class _Chooser:
         """What `from_pretrained` would open."""
         own = self._directly_in(folder)
         for name in _PREFERRED_NAMES:
-            forms = [self._load(candidate) for candidate in own if _model_name(candidate) == name]
+            forms = [self._load(candidate) for candidate in own if candidate.model_name == name]
             # An index with none of its shards is left from an earlier save.
             forms = [form for form in forms if form.files and form.files[0].format != "shard-index"] or forms
             if not forms:
                 continue
-            self._require_one(folder, [form.files[-1].path for form in forms])
-            if others := [_model_name(c) for c in own if _model_name(c) != name]:
-                forms[0].remarks.append(f"took {name}, as from_pretrained would, and not {listed(others)}")
+            _require_one(folder, [form.files[-1].path for form in forms])
+            (model,) = forms
+            if others := [candidate.model_name for candidate in own if candidate.model_name != name]:
+                model.remarks.append(f"took {name}, as from_pretrained would, and not {listed(others)}")
             if "latest" in folder.files and not any(self._subfolders(folder)):
-                forms[0].remarks.append(
-                    f"the ZeRO shards are gone, so this is the copy in {name}, not the fp32 masters"
-                )
-            return forms[0]
+                model.remarks.append(f"the ZeRO shards are gone, so this is the copy in {name}, not the fp32 masters")
+            return model
         return None
-
-    def _point_to_checkpoints(self, final: Checkpoint, subfolders: list[Folder]) -> None:
-        final.remarks.append(f"took the run's final model, {final.path}")
-        if final.faults:
-            newest = [child for child in subfolders if names.STEP_FOLDER.fullmatch(child.name)][-1]
-            fault, cure = final.faults[0], command("convert", newest.path, "--to", "safetensors")
-            final.faults[0] = error(fault.code, fault.path, fault.message, f"take the run's last checkpoint: {cure}")
 
     def _newest_complete(self, folders: list[Folder]) -> Checkpoint:
         """Failing that, the newest whose weights are whole; failing that, the newest."""
@@ -198,9 +185,7 @@ class _Chooser:
             passed_over.append((folder, checkpoint, flaw or nothing_to_examine(folder.path)))
         for folder, checkpoint, _ in passed_over:
             if checkpoint and not checkpoint.faults:
-                checkpoint.remarks.append(
-                    f"no checkpoint is complete; took {folder.name}, the newest with whole weights"
-                )
+                checkpoint.remarks.append(f"none is complete; took {folder.name}, the newest with whole weights")
                 return checkpoint
         _, newest, flaw = passed_over[0]
         if newest is None:
@@ -217,6 +202,33 @@ class _Chooser:
         findings = [*(checkpoint.faults if checkpoint else ()), *check_trainer_folder(folder, self._files)]
         flaws = (f for f in findings if f.severity is Severity.ERROR or f.code == "unfinished-save")
         return checkpoint, next(flaws, None)
+
+
+def _require_one(folder: Folder, paths: list[str]) -> None:
+    if len(paths) > 1:
+        inside = [path.removeprefix(folder.join("")) for path in paths]
+        message = f"it holds {len(paths)} separate checkpoints: {listed(inside, 12)}"
+        raise refusal("ambiguous", folder.path, message, f"give the one you want as the path, such as {paths[-1]}")
+
+
+def _newest_first(folders: list[Folder]) -> list[Folder]:
+    """Empty unless they are one series, such as checkpoint-500 and checkpoint-1000."""
+    steps = {folder: match for folder in folders if (match := names.STEP_FOLDER.fullmatch(folder.name))}
+    if len(steps) < len(folders) or len({match["stem"] for match in steps.values()}) > 1:
+        return []
+    return sorted(steps, key=lambda folder: (-int(steps[folder]["step"]), folder.name.startswith("tmp-")))
+
+
+def _mention_subfolders(model: Checkpoint, subfolders: list[Folder]) -> None:
+    """The weights below a model: its run's checkpoints, or further parts such as a head or a second adapter."""
+    steps = [child for child in subfolders if names.STEP_FOLDER.fullmatch(child.name)]
+    if others := [f"{child.name}/" for child in subfolders if child not in steps]:
+        model.remarks.append(f"the weights in {listed(others)} were not taken; give each as the path")
+    if steps:
+        model.remarks.append(f"took the run's final model, {model.path}")
+    if steps and model.faults:
+        cure = command("convert", steps[-1].path, "--to", "safetensors")
+        model.faults[0] = replace(model.faults[0], help=f"take the run's last checkpoint: {cure}")
 
 
 def _may_hold_weights(checkpoint: Checkpoint, candidate: Candidate) -> bool:

@@ -1,6 +1,6 @@
 """Everything that a scan finds under some paths, but for the verdicts on pickles."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from ckpt_doctor.analyzer.checks.secrets import check_secrets
@@ -10,7 +10,7 @@ from ckpt_doctor.analyzer.checks.zip_headers import check_zip_headers
 from ckpt_doctor.analyzer.choice import nothing_to_examine
 from ckpt_doctor.analyzer.consistency import load_checked
 from ckpt_doctor.analyzer.nodes import join_nodes
-from ckpt_doctor.core.findings import CheckpointError, Finding, error
+from ckpt_doctor.core.findings import CheckpointError, Finding, error, warning
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.loaders import names
 from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
@@ -83,12 +83,33 @@ def _load_candidates(found: Examination, files: Files) -> dict[Candidate, list[F
                 continue
         checkpoint = load_checked(candidate, files, Request())
         members[candidate] = checkpoint.files
+        if _is_spare_index(candidate, checkpoint, candidates):
+            message = "none of its shards is here, but the folder has the model in another form"
+            help = "nothing needs it unless that form is asked for: delete it, or download its shards"
+            found.findings.append(warning("missing-file", checkpoint.files[0].path, message, help))
+            continue
         found.findings += checkpoint.faults + checkpoint.findings
         holds_none = checkpoint.undecided and checkpoint.undecided.code == "no-weights" and not checkpoint.faults
         is_listed = any(other.path == checkpoint.path for other in found.checkpoints if candidate.layout == "file")
         if not (holds_none or candidate.is_training_state or is_listed):
             found.checkpoints.append(checkpoint)
     return members
+
+
+def _is_spare_index(candidate: Candidate, checkpoint: Checkpoint, candidates: Iterable[Candidate]) -> bool:
+    """Downloading only *.json and *.safetensors of a repository leaves the index of its .bin shards."""
+    is_alone = candidate.layout == "hub-shards" and len(candidate.sources) == 1
+    if not is_alone or checkpoint.files[0].format != "shard-index" or checkpoint.files[0].errors:
+        return False
+    return any(
+        other.folders == candidate.folders
+        and other.model_name != candidate.model_name
+        and names.MODEL_FILE.fullmatch(other.model_name)
+        and other.model_name.endswith(".safetensors")
+        and other.model_name.startswith("adapter") == candidate.model_name.startswith("adapter")
+        and not all(map(names.HUB_INDEX.fullmatch, other.sources))
+        for other in candidates
+    )
 
 
 def _check_files(found: Examination) -> None:
@@ -112,8 +133,8 @@ def _check_folders(found: Survey, files: Files) -> Iterator[Finding]:
             yield from check_latest(folder, list(inside))
             yield from check_trainer_folder(folder, files)
     for candidate in found.candidates:
-        if candidate.layout == "hub-shards" and (group := names.group_of(next(iter(candidate.sources)))):
-            single = candidate.folders[0].files.get(group[1])
-            if single and group[1] not in candidate.sources and names.MODEL_FILE.fullmatch(group[1]):
+        if candidate.layout == "hub-shards" and names.MODEL_FILE.fullmatch(name := candidate.model_name):
+            single = candidate.folders[0].files.get(name)
+            if single and name not in candidate.sources:
                 message = "it lies beside shards or an index of the same name, and from_pretrained takes it silently"
                 yield error("mixed-shards", single.path, message, "move the older of the two forms away")

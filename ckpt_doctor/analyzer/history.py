@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpt_doctor.loaders.printed import unwrapped
+from ckpt_doctor.loaders.trainer_fields import quoted_numbers
 
 Curve = list[tuple[float, float | None]]
 """Steps with their values, None for NaN and infinity."""
@@ -23,7 +24,7 @@ class TrainerReport:
 
 def trainer_report(state: dict[str, Any], path: str) -> TrainerReport:
     history, best = state.get("log_history"), state.get("best_model_checkpoint")
-    entries = [entry for entry in history if isinstance(entry, dict)] if isinstance(history, list) else []
+    entries = [e | quoted_numbers(e) for e in history if isinstance(e, dict)] if isinstance(history, list) else []
     curves = {name: _curve(entries, name) for name in ("loss", "eval_loss", "grad_norm")}
     return TrainerReport(
         path,

@@ -1,12 +1,13 @@
 """A checkpoint's tensors, one by one."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ckpt_doctor.analyzer.checks.expansion import require_proportionate
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.core.tensors import AnyTensor, Shape, SpecialTensor, Tensor
+from ckpt_doctor.core.values import walk
 from ckpt_doctor.loaders.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -62,3 +63,12 @@ def _measure(checkpoint: Checkpoint, progress: Progress | None) -> dict[Hashable
         if progress:
             progress(done, total)
     return measured
+
+
+def other_tensors(checkpoint: Checkpoint) -> Checkpoint | None:
+    """For a file that holds no weights, such as an optimizer's: all of its tensors in their place."""
+    if checkpoint.undecided is None or checkpoint.undecided.code != "no-weights" or checkpoint.faults:
+        return None
+    tensors = {name: value for name, value in walk(checkpoint.state) if isinstance(value, Tensor)}
+    remarks = [*checkpoint.remarks, "it holds no weights, so its other tensors are taken"]
+    return replace(checkpoint, weights=dict(tensors), undecided=None, remarks=remarks) if tensors else None

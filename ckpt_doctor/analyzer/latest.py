@@ -58,7 +58,8 @@ def _newest_first(run: Folder, files: Files) -> Iterator[_Judged]:
 def _damage(examination: Examination) -> str:
     for finding in examination.findings:
         if finding.severity is Severity.ERROR or finding.code == "unfinished-save":
-            return f"{finding.path.rpartition('/')[2]}: {finding.message}"
+            name = finding.path.rpartition("/")[2]
+            return finding.message if name in finding.message else f"{name}: {finding.message}"
     return ""
 
 
@@ -71,19 +72,12 @@ def _judge_trainers(trainer: TrainerFolder) -> _Judged:
 
 
 def _trainers_obstacle(trainer: TrainerFolder) -> str:
-    examination = examine([trainer.folder.path], trainer.files)
-    if damage := _damage(examination):
+    if damage := _damage(examine([trainer.folder.path], trainer.files)):
         return damage
     if trainer.args.get("save_only_model") is True:
         return f"{_NO_OPTIMIZER}: it was saved with save_only_model"
-    present = trainer.folder.files
-    missing = missing_for_resume(trainer) + [name for name in [names.TRAINER_STATE] if name not in present]
-    if trainer.tags and "latest" not in present:
-        missing.append("latest")
-    if all(
-        file.format == "trainer-state" or names.STATE_FILE.fullmatch(file.source.name) for file in examination.files
-    ):
-        missing.append("its weights")
+    needed = [names.TRAINER_STATE, *(["latest"] if trainer.tags else [])]
+    missing = missing_for_resume(trainer) + [name for name in needed if name not in trainer.folder.files]
     return f"it lacks {', '.join(missing)}" if missing else ""
 
 
@@ -103,9 +97,9 @@ def _judge_other(path: str, files: Files) -> _Judged | None:
 def _has_optimizer(examination: Examination) -> bool:
     if any("optim" in file.source.name for file in examination.files):
         return True
-    left_out = (name for checkpoint in examination.checkpoints for name in checkpoint.left_out)
-    trees = (checkpoint.state for checkpoint in examination.checkpoints if isinstance(checkpoint.state, dict))
-    entries = (
-        is_training_state("", value) or "optim" in key_text(key) for tree in trees for key, value in tree.items()
+    # Without ZeRO, DeepSpeed keeps the optimizer in the model file. With it, that entry is None.
+    roots = [*(each.state for each in examination.checkpoints), *(file.root for file in examination.files)]
+    entries = (entry for root in roots if isinstance(root, dict) for entry in root.items())
+    return any("optim" in name for checkpoint in examination.checkpoints for name in checkpoint.left_out) or any(
+        is_training_state("", value) or ("optim" in key_text(key) and value is not None) for key, value in entries
     )
-    return any("optim" in name for name in left_out) or any(entries)

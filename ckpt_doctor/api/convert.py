@@ -1,5 +1,6 @@
 """`convert`."""
 
+import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.converters.plan import DTYPE_FLAGS, Order, Plan, make_plan
 from ckpt_doctor.converters.selection import Selection
 from ckpt_doctor.converters.stream import Streamed, write_outputs
-from ckpt_doctor.core.findings import Finding, misuse, warning
+from ckpt_doctor.core.findings import Finding, misuse, os_failure, warning
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.core.staging import staged
@@ -92,18 +93,21 @@ def convert(
     place = None if output is None else _local_path(output)
     request = Request(key, tag, weights)
     order = Order(as_paths(paths), to, place, request, selection, _size(max_shard_size), with_state, torch)
-    with applying(limits):
-        with collector_paused():
-            plan = make_plan(order)
-        plan.commit.require_free(plan.checkpoint, force)
-        if dry_run:
-            return _result(plan, None)
-        with staged(plan.destination.path, size=sum(file.size for file in plan.outputs)) as stage:
-            plan.commit.require_free(plan.checkpoint, force)  # Another run may have finished since.
-            streamed = write_outputs(
-                plan.outputs, stage.folder, jobs=jobs, progress=progress, allow_lossy=allow_lossy, dask=dask
-            )
-            plan.commit.perform(stage)
+    try:
+        with applying(limits):
+            with collector_paused():
+                plan = make_plan(order)
+            plan.commit.require_free(plan.checkpoint, force)
+            if dry_run:
+                return _result(plan, None)
+            with staged(plan.destination.path, size=sum(file.size for file in plan.outputs)) as stage:
+                plan.commit.require_free(plan.checkpoint, force)  # Another run may have finished since.
+                streamed = write_outputs(
+                    plan.outputs, stage.folder, jobs=jobs, progress=progress, allow_lossy=allow_lossy, dask=dask
+                )
+                plan.commit.perform(stage)
+    except OSError as failure:  # Even asking whether the output exists can fail.
+        raise os_failure(str(failure.filename or place or "."), failure) from failure
     return _result(plan, streamed)
 
 
@@ -139,11 +143,10 @@ def _strings(value: Strings) -> tuple[str, ...]:
 
 
 def _renamings(rename: Strings | Mapping[str, str]) -> tuple[tuple[str, str], ...]:
-    rules = (
-        [(old, "=", new) for old, new in rename.items()]
-        if isinstance(rename, Mapping)
-        else [rule.partition("=") for rule in _strings(rename)]
-    )
+    if isinstance(rename, Mapping):
+        rules = [(old, "=", new) for old, new in rename.items()]
+    else:
+        rules = [rule.partition("=") for rule in _strings(rename)]
     if not all(old and sign for old, sign, _ in rules):
         raise misuse("--rename", "a rule lacks the old text or the = sign", "give OLD=NEW; NEW may be empty")
     return tuple((old, new) for old, _, new in rules)
@@ -152,7 +155,9 @@ def _renamings(rename: Strings | Mapping[str, str]) -> tuple[tuple[str, str], ..
 def _local_path(output: PathLike) -> Path:
     if "://" in str(output):
         raise misuse("-o", "the output cannot be a URL", "write to a local folder, then upload it")
-    return Path(output).expanduser()
+    if not os.fspath(output):
+        raise misuse("-o", "it is empty", "give a folder or a file, or leave it out")
+    return Path(os.path.expanduser(output))
 
 
 def _size(size: int | str | None) -> int | None:

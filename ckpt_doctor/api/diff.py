@@ -8,6 +8,7 @@ from ckpt_doctor.analyzer.checks.expansion import require_proportionate
 from ckpt_doctor.analyzer.choice import choose
 from ckpt_doctor.analyzer.diff import DiffReport, compare
 from ckpt_doctor.analyzer.distance import Tolerance
+from ckpt_doctor.analyzer.inventory import other_tensors
 from ckpt_doctor.analyzer.renaming import Renaming, Weights, reconcile
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.converters.peft_names import adapter_weights
@@ -81,7 +82,8 @@ def diff(
 
 class _Side:
     def __init__(self, label: str, path: PathLike, key: str | None, weights: str) -> None:
-        self.checkpoint = choose([os.fspath(path)], Files(), Request(key, weights=weights))
+        chosen = choose([os.fspath(path)], Files(), Request(key, weights=weights))
+        self.checkpoint = (key is None and other_tensors(chosen)) or chosen
         self.checkpoint.require_weights()
         # Loading weighed the dense tensors only, not the parts of sparse ones.
         size = sum(part.nbytes for _, part in walk(self.checkpoint.weights) if isinstance(part, Tensor))

@@ -9,12 +9,14 @@ from ckpt_doctor.analyzer.latest import newest_resumable
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.analyzer.weights_only.releases import choose_release
 from ckpt_doctor.api.scan import scan
-from ckpt_doctor.core.findings import Finding, Severity, misuse, refusal
+from ckpt_doctor.core.findings import CheckpointError, Finding, Severity, misuse, refusal
 from ckpt_doctor.core.folders import Folder, LocalFolder
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
+from ckpt_doctor.core.text import command
 from ckpt_doctor.loaders.discovery import PathLike, locate
 from ckpt_doctor.loaders.formats import Files
+from ckpt_doctor.loaders.names import TRAINER_STATE
 from ckpt_doctor.loaders.trainer_fields import Version
 from ckpt_doctor.loaders.trainer_folder import TrainerFolder, checkpoints_in, named_step, parse_version
 from ckpt_doctor.loaders.training_log import TrainingLog, read_training_log
@@ -80,6 +82,8 @@ def repair(
         files = Files()
         case = Case(source, examine([source], files), files, release, _log(log), version, copy, allow_lossy)
         cures = plan(case)
+        if not (cures or case.examination.files):
+            raise CheckpointError(case.examination.findings[0])
         permitted = [cure for cure in cures if case.permits(cure)]
         backups = apply_in_place(permitted, case.folders, progress) if in_place else {}
         result = _in_place_result(case, permitted) if in_place else _copied(case, permitted, progress)
@@ -103,6 +107,9 @@ def _local(path: str) -> str:
     renamed = os.path.join(above, name.removeprefix("tmp-"))
     if named_step(name) is not None and not os.path.lexists(os.path.join(above, name)) and os.path.isdir(renamed):
         return renamed  # By an earlier run of the same command.
+    if name in (TRAINER_STATE, "latest") and not os.path.lexists(os.path.join(above, name)):
+        help = f"to have it rebuilt, give its folder: {command('repair', above or '.')}"
+        raise refusal("missing-file", path, "no such file", help)
     folder, file = locate(path)
     return file.path if file else folder.path if folder else path
 

@@ -1,12 +1,13 @@
 """`scan`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from ckpt_doctor.analyzer.examination import examine
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION, CheckpointReport, ScanReport
 from ckpt_doctor.analyzer.weights_only.judge import Judge
 from ckpt_doctor.analyzer.weights_only.releases import choose_release
-from ckpt_doctor.core.findings import Severity
+from ckpt_doctor.core.findings import Finding, Severity
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.loaders.checkpoint import Checkpoint
@@ -36,15 +37,23 @@ def scan(
         found = examine(as_paths(paths), Files(), deep=deep, progress=progress)
         judge = Judge(release, [trust] if isinstance(trust, str) else trust)
         judged = [judge.judge(file) for file in found.files]
+        choices = [choice for checkpoint in found.checkpoints if (choice := _choice(checkpoint))]
         checkpoints = [_summary(checkpoint) for checkpoint in found.checkpoints]
-    findings = [*found.findings, *(finding for _, each in judged for finding in each), *findings]
+    findings = [*found.findings, *(finding for _, each in judged for finding in each), *choices, *findings]
     findings = sorted(dict.fromkeys(findings), key=lambda finding: list(Severity).index(finding.severity))
     return ScanReport(SCHEMA_VERSION, release.name, torch_source, checkpoints, [file for file, _ in judged], findings)
 
 
+def _choice(checkpoint: Checkpoint) -> Finding | None:
+    """Several sets of weights are no fault, but `convert` will ask which."""
+    if checkpoint.undecided and checkpoint.undecided.code == "ambiguous" and not checkpoint.faults:
+        return replace(checkpoint.undecided, severity=Severity.NOTE)
+    return None
+
+
 def _summary(checkpoint: Checkpoint) -> CheckpointReport:
     description = checkpoint.title
-    if checkpoint.undecided and checkpoint.undecided.code == "ambiguous":
+    if _choice(checkpoint):
         description += " with several sets of weights"
         take_weights(checkpoint, key=".")
     return CheckpointReport(

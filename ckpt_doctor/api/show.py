@@ -7,7 +7,7 @@ from typing import Any
 from ckpt_doctor.analyzer.choice import choose_among
 from ckpt_doctor.analyzer.examination import Examination, examine
 from ckpt_doctor.analyzer.history import TrainerReport, trainer_report
-from ckpt_doctor.analyzer.inventory import TensorReport, inventory
+from ckpt_doctor.analyzer.inventory import TensorReport, inventory, other_tensors
 from ckpt_doctor.analyzer.overview import ByteShares, Save, SaveReport, byte_shares, saves_in
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.analyzer.subtree import subtree
@@ -71,6 +71,8 @@ def show(
             plain = outline(key, values[0], part.path, _DEPTH_UNDER_KEY if is_brief else None) if values else None
             return replace(_report(part, save, tensors), key=key, values=plain)
         values = _beside_weights(checkpoint)
+        if stats and (others := other_tensors(checkpoint)):
+            return _report(others, save, inventory(others, stats=stats, progress=progress))
         depth = _DEPTH_IN_PASSING if checkpoint.weights or checkpoint.kind == "folder" else _DEPTH_ALONE
         report = replace(
             _report(checkpoint, save, inventory(checkpoint, stats=stats, progress=progress)),

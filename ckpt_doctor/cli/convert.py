@@ -7,7 +7,7 @@ import click
 from ckpt_doctor.api.convert import ConvertResult
 from ckpt_doctor.api.convert import convert as run_convert
 from ckpt_doctor.cli import options
-from ckpt_doctor.cli.output import paragraph, print_finding, print_json, progress_bar, say, split_help
+from ckpt_doctor.cli.output import grouped, paragraph, print_finding, print_json, progress_bar, say, split_help
 from ckpt_doctor.core.text import counted, fold_numbers, human_bytes, human_count, listed
 
 _MOST_CHANGES = 40
@@ -54,15 +54,15 @@ def convert(paths: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     if as_json:
         print_json(result)
         return
-    for finding in result.findings:
-        print_finding(finding, err=True)
+    for alike in grouped(result.findings):
+        print_finding(*alike, err=True)
     _print_summary(result)
 
 
 def _print_summary(result: ConvertResult) -> None:
     say(f"{'Would write' if result.dry_run else 'Wrote'} {result.path}", bold=True)
-    amounts = [counted(result.tensors, "tensor"), f"{human_count(result.parameters)} parameters"] * bool(result.tensors)
-    say(f"  {', '.join([*amounts, human_bytes(result.bytes)])}")
+    amounts = f"{counted(result.tensors, 'tensor')}, {human_count(result.parameters)} parameters, "
+    say(f"  {amounts if result.tensors else ''}{human_bytes(result.bytes)}")
     say(f"  from {result.source}")
     if not result.path.endswith(result.files[0]) or len(result.files) > 1:
         paragraph(f"files: {listed(fold_numbers(result.files), 20)}", "  ", hanging="    ")

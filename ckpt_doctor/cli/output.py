@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,10 +15,11 @@ import click
 
 from ckpt_doctor.core.findings import Finding, Severity
 from ckpt_doctor.core.parallel import Progress
-from ckpt_doctor.core.text import printable
+from ckpt_doctor.core.text import fold_numbers, printable
 
 WANTS_JSON = "ckpt_doctor.wants_json"
 COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.NOTE: "cyan"}
+_MOST_PATHS = 6
 _SPACE_BEFORE_UNIT = re.compile(r"(?<=[0-9]) (?=[kMGT]?B\b)")
 _COMMAND_IN_HELP = re.compile(r": (?=ckpt-doctor |git lfs |pip install )")
 
@@ -68,9 +69,26 @@ def print_headline(finding: Finding, text: str, *, err: bool = False) -> None:
         say(line, err=err)
 
 
-def print_finding(finding: Finding, *, err: bool = False) -> None:
+def grouped(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """Those that say the same of several files, such as every rank's, belong together."""
+    groups: dict[tuple[str, str], list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.code, finding.message), []).append(finding)
+    return list(groups.values())
+
+
+def print_paths(paths: Iterable[str], *, err: bool = False) -> None:
+    """Like names on one line. None is wrapped."""
+    labels = list(fold_numbers(paths))
+    for index, label in enumerate(labels[:_MOST_PATHS]):
+        say(f"  {'  ' if index else 'in'} {label}", err=err)
+    if len(labels) > _MOST_PATHS:
+        say(f"     and {len(labels) - _MOST_PATHS:,} more, which --json lists", err=err)
+
+
+def print_finding(finding: Finding, *alike: Finding, err: bool = False) -> None:
     print_headline(finding, finding.message, err=err)
-    say(f"  in {finding.path}", err=err)
+    print_paths(dict.fromkeys(each.path for each in (finding, *alike)), err=err)
     words, cure = split_help(finding.help)
     paragraph(f"help: {words}{':' if cure else ''}", "  ", hanging="    ", err=err)
     if cure:

@@ -1,13 +1,16 @@
 """`ckpt-doctor repair`."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import click
 
 from ckpt_doctor.api import repair as api
+from ckpt_doctor.backends.remote.errors import without_secrets
 from ckpt_doctor.cli import options
 from ckpt_doctor.cli.output import paragraph, print_finding, print_json, progress_bar, say
-from ckpt_doctor.core.text import command, counted, listed, quote
+from ckpt_doctor.core.text import command, counted, fold_numbers, listed, quote
 from ckpt_doctor.loaders.names import TRAINING_ARGS
 
 _MOST_LOSSES = 50
@@ -48,7 +51,9 @@ def repair(ctx: click.Context, /, path: str, as_json: bool, **flags: Any) -> Non
 
 def _repeated(flags: dict[str, Any]) -> list[str]:
     """The flags that a suggested command must have again."""
-    words = [word for name in ("log", "transformers", "torch") if flags[name] for word in (f"--{name}", flags[name])]
+    log = flags["log"]
+    words = ["--log", without_secrets(log) if "://" in log else log] if log else []
+    words += [word for name in ("transformers", "torch") if flags[name] for word in (f"--{name}", flags[name])]
     words += [word for pattern in flags["trust"] for word in ("--trust", pattern)]
     words += [word for name, value in flags["limits"].items() for word in ("--limit", f"{name}={value}")]
     return words + ["--allow-lossy"] * flags["allow_lossy"]
@@ -58,7 +63,7 @@ def _print_report(report: api.RepairReport, flags: list[str]) -> None:
     is_plan = report.output is None
     held_back = [cure for cure in report.cures if cure.status == "needs-allow-lossy"]
     paragraph(_verdict(report, len(report.cures) - len(held_back)), bold=True)
-    for cure in report.cures:
+    for cure in _folded(report.cures):
         _print_cure(cure)
     addressed = {cure.path for cure in report.cures if is_plan or cure in held_back}
     left = [finding for finding in report.findings if finding.path not in addressed]
@@ -93,6 +98,17 @@ def _verdict(report: api.RepairReport, count: int) -> str:
     return f"Applied {cures} in {report.output}: {errors if report.errors else 'no error'} left."
 
 
+def _folded(cures: list[api.CureReport]) -> Iterator[api.CureReport]:
+    """The same cure for each rank, or in each checkpoint, is told once."""
+    alike: dict[str, dict[str, api.CureReport]] = {}
+    for cure in cures:
+        alike.setdefault(repr(replace(cure, path="", backups=[])), {})[cure.path] = cure
+    for by_path in alike.values():
+        for label, paths in fold_numbers(by_path).items():
+            backups = dict.fromkeys(name for path in paths for name in by_path[path].backups)
+            yield replace(by_path[paths[0]], path=label, backups=list(fold_numbers(backups)))
+
+
 def _print_cure(cure: api.CureReport) -> None:
     say()
     say(cure.path, bold=True)
@@ -102,7 +118,8 @@ def _print_cure(cure: api.CureReport) -> None:
     for name, source in cure.sources.items():
         by_source.setdefault(source, []).append(name)
     for source, names in by_source.items():
-        paragraph(f"{', '.join(names)} <- {source}", "    ", hanging="      ")
+        paragraph(", ".join(names), "    ")
+        paragraph(source, "      <- ", hanging="         ")
     details = [f"note: {note}" for note in cure.notes]
     details += [f"lost: {listed(cure.loses, _MOST_LOSSES)}"] if cure.loses else []
     details += [f"backup: {listed(cure.backups)}"] if cure.backups else []

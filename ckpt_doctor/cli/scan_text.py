@@ -1,5 +1,6 @@
 """The scan report for people: the verdict first, like files on one line, each finding once, the cure last."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from itertools import takewhile
@@ -8,13 +9,25 @@ import click
 
 from ckpt_doctor.analyzer.report import CheckpointReport, FileReport, GlobalReport, ScanReport
 from ckpt_doctor.backends.remote.errors import without_secrets
-from ckpt_doctor.cli.output import paragraph, print_headline, say, split_help, styled, width
+from ckpt_doctor.cli.output import grouped, paragraph, print_headline, print_paths, say, split_help, styled, width
 from ckpt_doctor.core.findings import Finding, Severity
 from ckpt_doctor.core.text import command, counted, fold_numbers, human_bytes, human_count, listed
 
 _VERDICT_COLOURS = {"loads": "green", "needs-allowlist": "yellow", "needs-rewrite": "yellow"}
 _GLOBAL_CODES = {"needs-allowlist": None, "unknown-global": "unknown", "dangerous-global": "dangerous"}
 _MOST_GLOBALS = 20
+_PICKLE_FREE = ("safetensors", "shard-index", "trainer-state")
+_UNSHARDED = ("torch", "pickle", "safetensors", "hub-shards")
+_STATES = {
+    "unfinished-save": "A save did not finish",
+    "non-finite": "Some values are NaN or infinite",
+    "partial-weights": "Only part of the model is here",
+}
+_REFUSALS = {
+    "needs-rewrite": "{torch} refuses {share} whatever is allowed",
+    "needs-allowlist": "{torch} needs an allowlist to load {share}",
+    "undetermined": "whether {torch} loads {share} is undetermined",
+}
 
 
 def print_report(report: ScanReport, paths: list[str], *, is_deep: bool, flags: list[str]) -> None:
@@ -23,14 +36,15 @@ def print_report(report: ScanReport, paths: list[str], *, is_deep: bool, flags: 
     base = _common_folder([file.path for file in report.files])
     _print_files(report, base)
     cures: dict[str, str] = {}
-    for alike in _grouped(report.findings):
+    for alike in grouped(report.findings):
         say()
         _print_findings(alike, report, base, cures)
     say()
     paragraph(_tally(report, is_deep))
-    for index, (cure, words) in enumerate((cures | dict(_general_cures(report, paths, flags, cures))).items()):
-        if not index:
-            say()
+    cures |= dict(_general_cures(report, paths, flags))
+    if cures:
+        say()
+    for cure, words in cures.items():
         paragraph(f"{words[:1].upper()}{words[1:]}:")
         say(f"  {cure}", bold=True)
 
@@ -40,35 +54,33 @@ def _for_torch_load(report: ScanReport) -> list[FileReport]:
 
 
 def _verdict(report: ScanReport) -> str:
-    codes = Counter(finding.code for finding in report.errors)
-    if "dangerous-global" in codes:
+    errors = dict.fromkeys(finding.code for finding in report.errors)
+    if "dangerous-global" in errors:
         return "Dangerous: loading this without weights_only could run code."
-    if damage := [code for code in codes if code not in ("unknown-global", "undetermined")]:
-        is_damaged = report.files and damage != ["not-a-checkpoint"]
-        return f"{'Damaged' if is_damaged else 'Cannot be read'}: {', '.join(damage)}."
-    files = _for_torch_load(report)
-    verdicts = Counter(file.verdict for file in files)
-    torch = f"torch {report.torch}"
-
-    def share(verdict: str) -> str:
-        return "it" if len(files) == 1 else f"{verdicts[verdict]:,} of the {len(files):,} files"
-
-    troubles = {
-        "needs-rewrite": f"{torch} refuses {share('needs-rewrite')} whatever is allowed",
-        "needs-allowlist": f"{torch} needs an allowlist to load {share('needs-allowlist')}",
-        "undetermined": f"whether {torch} loads {share('undetermined')} is undetermined",
-    }
-    clauses = [words for verdict, words in troubles.items() if verdicts[verdict]]
-    clauses += ["it names code that is not known to be harmless"] * ("unknown-global" in codes)
-    is_unfinished = any(finding.code == "unfinished-save" for finding in report.findings)
-    state = "A save did not finish" if is_unfinished else "Complete"
+    if damage := [code for code in errors if code not in ("unknown-global", "undetermined")]:
+        is_readable = any(file.format != "unknown" for file in report.files)
+        return f"{'Damaged' if is_readable else 'Cannot be read'}: {', '.join(damage)}."
+    codes = {finding.code for finding in report.findings}
+    state = next((words for code, words in _STATES.items() if code in codes), "Complete")
+    files, torch = _for_torch_load(report), f"torch {report.torch}"
+    clauses = list(_refusals(files, torch))
+    if "unknown-global" in errors:
+        clauses.append("it names code that is not known to be harmless")
     if clauses:
-        return f"{state}, {'and' if is_unfinished else 'but'} {', and '.join(clauses)}."
-    return (
-        f"{state}."
-        if not files
-        else f"{state}, and {torch} loads {'it' if len(files) == 1 else 'every file'} as it is."
-    )
+        return f"{state}, {'but' if state == 'Complete' else 'and'} {', and '.join(clauses)}."
+    if state != "Complete" or not files:
+        return f"{state}."
+    if all(file.format in _PICKLE_FREE for file in report.files):
+        return "Complete, and nothing in it is pickled."
+    return f"Complete, and {torch} loads {'it' if len(files) == 1 else 'every file'} as it is."
+
+
+def _refusals(files: list[FileReport], torch: str) -> Iterator[str]:
+    verdicts = Counter(file.verdict for file in files)
+    for verdict, words in _REFUSALS.items():
+        if verdicts[verdict]:
+            share = "it" if len(files) == 1 else f"{verdicts[verdict]:,} of the {len(files):,} files"
+            yield words.format(torch=torch, share=share)
 
 
 def _common_folder(paths: list[str]) -> str:
@@ -94,9 +106,8 @@ def _print_files(report: ScanReport, base: str) -> None:
 
 def _heading(checkpoint: CheckpointReport) -> str:
     step = "" if checkpoint.step is None else f", step {checkpoint.step}"
-    amounts = [counted(checkpoint.tensors, "tensor"), f"{human_count(checkpoint.parameters)} parameters"]
-    description = checkpoint.description
-    return f"{description}{step}: {', '.join([*amounts * bool(checkpoint.tensors), human_bytes(checkpoint.bytes)])}"
+    amounts = f"{counted(checkpoint.tensors, 'tensor')}, {human_count(checkpoint.parameters)} parameters, "
+    return f"{checkpoint.description}{step}: {amounts if checkpoint.tensors else ''}{human_bytes(checkpoint.bytes)}"
 
 
 def _print_rows(files: list[FileReport], base: str) -> None:
@@ -124,24 +135,19 @@ def _print_rows(files: list[FileReport], base: str) -> None:
         click.echo(f"  {label:{name_width}}  {size:>{size_width}}  {styled(verdict.replace('-', ' '), fg=colour)}")
 
 
-def _grouped(findings: list[Finding]) -> list[list[Finding]]:
-    groups: dict[tuple[str, str], list[Finding]] = {}
-    for finding in findings:
-        groups.setdefault((finding.code, finding.message), []).append(finding)
-    return list(groups.values())
-
-
 def _print_findings(alike: list[Finding], report: ScanReport, base: str, cures: dict[str, str]) -> None:
     first, paths = alike[0], {finding.path: None for finding in alike}
     print_headline(first, first.message)
     if len(report.files) != 1 or first.path != report.files[0].path:
-        paragraph(f"in {listed(fold_numbers(path.removeprefix(base) for path in paths))}", "  ", hanging="     ")
+        print_paths(path.removeprefix(base) for path in paths)
     if first.code in _GLOBAL_CODES:
         _print_globals([file for file in report.files if file.path in paths], _GLOBAL_CODES[first.code])
+    if first.code == "needs-allowlist":
+        return  # One command for all the files comes last.
     words, cure = split_help(first.help)
-    if cure and first.code != "needs-allowlist":
+    if cure:
         cures.setdefault(cure, words)
-    elif not cure and first.code != "needs-allowlist":
+    else:
         paragraph(f"help: {words}", "  ", hanging="    ")
 
 
@@ -155,36 +161,45 @@ def _print_globals(files: list[FileReport], risk: str | None) -> None:
     for name in sorted(chosen)[:_MOST_GLOBALS]:
         say(f"  {name[:300]}{' (needed, though never named)' if chosen[name].implicit else ''}")
         if places := [place for place in chosen[name].where if place]:
-            paragraph(
-                f"at {listed(places[:2])}{' and elsewhere' * (len(places) > 2)}", "    ", hanging="       ", dim=True
-            )
+            more = " and elsewhere" if len(places) > 2 else ""
+            paragraph(f"at {listed(places[:2])}{more}", "    ", hanging="       ", dim=True)
     if len(chosen) > _MOST_GLOBALS:
         say(f"  and {len(chosen) - _MOST_GLOBALS:,} more, which --json lists")
 
 
 def _tally(report: ScanReport, is_deep: bool) -> str:
-    severities = Counter(alike[0].severity for alike in _grouped(report.findings))
+    severities = Counter(alike[0].severity for alike in grouped(report.findings))
     tally = f"{counted(severities[Severity.ERROR], 'error')}, {counted(severities[Severity.WARNING], 'warning')}."
     if report.files:
         tally += " Every byte was read." if is_deep else " Weight values were not checked; --deep reads them."
-    if report.torch_source != "flag" and any(file.format != "safetensors" for file in _for_torch_load(report)):
+    if report.torch_source != "flag" and any(file.format not in _PICKLE_FREE for file in _for_torch_load(report)):
         which = "the newest known, as none is installed" if report.torch_source == "newest" else "which is installed"
         tally += f" Verdicts are for torch {report.torch}, {which}; --torch chooses another."
     return tally
 
 
-def _general_cures(
-    report: ScanReport, paths: list[str], flags: list[str], cures: dict[str, str]
-) -> Iterator[tuple[str, str]]:
-    convertible = [checkpoint for checkpoint in report.checkpoints if checkpoint.convertible]
-    if any(checkpoint.kind != "safetensors" for checkpoint in convertible) and not any(
-        "safetensors" in c for c in cures
-    ):
-        # Shards and a 16-bit file of one step are one checkpoint to `convert`.
-        steps = {checkpoint.step for checkpoint in report.checkpoints}
-        is_whole_path = len(paths) == 1 and (len(report.checkpoints) == 1 or (len(steps) == 1 and None not in steps))
-        path = paths[0] if is_whole_path else convertible[-1].path
-        yield command("convert", path, "--to", "safetensors"), "if you only want the weights"
+def _paths_to_convert(report: ScanReport, paths: list[str]) -> list[str]:
+    """Empty if no weights can be had, or they are safetensors already, or a finding has the command."""
+    if any("--to safetensors" in finding.help for finding in report.findings):
+        return []
+    whole = [checkpoint for checkpoint in report.checkpoints if checkpoint.convertible]
+    as_safetensors = [each for each in whole if each.files[0].endswith(".safetensors")]
+    steps_done = {each.step for each in as_safetensors}
+    # A sharded save has more to give than the safetensors file beside it: the fp32 masters.
+    others = [each for each in whole if each.kind not in _UNSHARDED or each.step not in steps_done]
+    if not others:
+        return []
+    # Shards and a 16-bit file of one step are one checkpoint to `convert`.
+    steps = {checkpoint.step for checkpoint in report.checkpoints}
+    is_one = len(report.checkpoints) == 1 or (whole == report.checkpoints and len(steps) == 1 and None not in steps)
+    files = [os.path.normpath(file) for file in others[-1].files]
+    are_nodes = all(any(file.startswith(os.path.normpath(path)) for file in files) for path in paths)
+    return paths if is_one and (len(paths) == 1 or are_nodes) else [others[-1].path]
+
+
+def _general_cures(report: ScanReport, paths: list[str], flags: list[str]) -> Iterator[tuple[str, str]]:
+    if sources := _paths_to_convert(report, paths):
+        yield command("convert", sources[0], *sources[1:], "--to", "safetensors"), "if you only want the weights"
     verdicts = {file.verdict for file in _for_torch_load(report)}
     if verdicts - {"loads"} == {"needs-allowlist"}:
         words = "to load the files as they are, print the code to put before torch.load"

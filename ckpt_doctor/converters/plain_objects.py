@@ -4,6 +4,7 @@ import datetime
 import ntpath
 import posixpath
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from ckpt_doctor.loaders.numpy_calls import descr
 from ckpt_doctor.loaders.weights import take_weights
 
 _MODULE_PARTS = re.compile(r"(?<![^.])_(?:modules|parameters|buffers)\.")
+_CLOCKS = {f"datetime.{kind.__name__}": kind for kind in (datetime.date, datetime.time, datetime.datetime)}
 _SEQUENCE_BOUNDS = ("start", "stop", "step")
 
 
@@ -71,10 +73,23 @@ def _as_text(made: Instance) -> str | None:
             return f"{outer}.{inner}"
         case "numpy.dtype", _, _ if described := descr(made):
             return described[0]
-        case "datetime.datetime", [bytes(packed)], None if len(packed) == 10 and 1 <= packed[2] <= 12:
-            return datetime.datetime(packed).isoformat()  # type: ignore[arg-type, call-arg]  # As pickle calls it.
+        case name, [bytes(packed), *zone], None if name in _CLOCKS:
+            return _iso_format(_CLOCKS[name], packed, zone)
         case name, parts, None if name.startswith("pathlib.") and all(isinstance(part, str) for part in parts):
             return (ntpath if "Windows" in name else posixpath).join("", *parts) or "."
+    return None
+
+
+def _iso_format(kind: Callable[..., Value], packed: bytes, zone: list[Value]) -> str | None:
+    """None for malformed bytes, and for a time zone that is more than a fixed offset."""
+    try:
+        match zone:
+            case []:
+                return str(kind(packed).isoformat())
+            case [Instance("datetime.timezone", [Instance("datetime.timedelta", [int(days), int(seconds), 0]), *_])]:
+                return str(kind(packed, datetime.timezone(datetime.timedelta(days, seconds))).isoformat())
+    except (TypeError, ValueError, OverflowError):
+        pass
     return None
 
 

@@ -6,11 +6,12 @@ from pathlib import Path
 from ckpt_doctor.analyzer.checks.expansion import require_proportionate
 from ckpt_doctor.analyzer.choice import choose
 from ckpt_doctor.analyzer.weights_only.releases import choose_release
-from ckpt_doctor.converters.destination import SUFFIXES, Commit, Destination, default_file, default_folder
+from ckpt_doctor.converters.commit import Commit
+from ckpt_doctor.converters.destination import Destination, chosen, default_file, default_folder
 from ckpt_doctor.converters.model_files import main_dtype, model_files
 from ckpt_doctor.converters.outputs import OutputFile
 from ckpt_doctor.converters.safetensors_writer import SafetensorsFile
-from ckpt_doctor.converters.selection import Selected, Selection, for_safetensors, select
+from ckpt_doctor.converters.selection import Selected, Selection, require_fit, select
 from ckpt_doctor.converters.shards import sharded
 from ckpt_doctor.converters.trainer_files import sanitized_file, trainer_files
 from ckpt_doctor.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
@@ -73,7 +74,7 @@ def make_plan(order: Order) -> Plan:
         plan.outputs.append(sanitized_file(checkpoint.files[0], plan.destination.path.name))
         return plan
     plan.findings = [*checkpoint.findings, *(finding for file in checkpoint.files for finding in file.findings)]
-    if order.to == "torch" and order.takes_everything and _is_lone_torch_file(order, checkpoint):
+    if order.to == "torch" and order.takes_everything and _is_lone_file(order, checkpoint, "torch", "pickle"):
         _add_rewritten(plan, order)
     else:
         _add_weights(plan, order, files)
@@ -82,33 +83,25 @@ def make_plan(order: Order) -> Plan:
     return plan
 
 
-def _is_lone_torch_file(order: Order, checkpoint: Checkpoint) -> bool:
-    return checkpoint.kind in ("torch", "pickle") and locate(order.paths[0])[1] is not None
+def _is_lone_file(order: Order, checkpoint: Checkpoint, *kinds: str) -> bool:
+    return checkpoint.kind in kinds and locate(order.paths[0])[1] is not None
 
 
 def _destination(order: Order, checkpoint: Checkpoint) -> Destination:
-    is_trainer_file = checkpoint.kind == "trainer-state" or checkpoint.path.endswith(names.TRAINING_ARGS)
-    if order.output is not None:
-        if order.output.suffix == ".json" and is_trainer_file:
-            return Destination(order.output, is_file=True)
-        if checkpoint.kind != "trainer-state":
-            return _chosen_destination(order, order.output)
-    if checkpoint.kind == "trainer-state":
+    is_state = checkpoint.kind == "trainer-state"
+    if order.output and order.output.suffix == ".json" and (is_state or checkpoint.path.endswith(names.TRAINING_ARGS)):
+        return Destination(order.output, is_file=True)
+    if is_state:
         raise misuse("-o", "a Trainer state is written as one JSON file", "name it, as in -o state.json")
+    if order.output:
+        destination = chosen(order.output, order.to)
+        if destination.is_file and order.with_state:
+            raise misuse("-o", "--with-state writes several files", "give a folder")
+        return destination
     is_one_file = not order.with_state and order.max_shard_size is None
-    is_torch = checkpoint.kind == "torchscript" and locate(order.paths[0])[1] is not None
-    if is_one_file and (is_torch or _is_lone_torch_file(order, checkpoint)):
+    if is_one_file and _is_lone_file(order, checkpoint, "torch", "pickle", "torchscript"):
         return default_file(checkpoint, order.to)
     return default_folder(order.paths[0], checkpoint, order.to)
-
-
-def _chosen_destination(order: Order, output: Path) -> Destination:
-    is_file = output.suffix in SUFFIXES[order.to]
-    if not is_file and not output.is_dir() and any(output.suffix in suffixes for suffixes in SUFFIXES.values()):
-        raise misuse("-o", f"{output.name} is not the name of a {order.to} file", "change its suffix, or change --to")
-    if is_file and order.with_state:
-        raise misuse("-o", "--with-state writes several files", "give a folder")
-    return Destination(output, is_file)
 
 
 def _torch_file(plan: Plan, order: Order, name: str, root: Value) -> OutputFile:
@@ -138,18 +131,12 @@ def _tensors_in(root: Value) -> dict[str, AnyTensor]:
 
 
 def _add_weights(plan: Plan, order: Order, files: Files) -> None:
-    checkpoint, reason = plan.checkpoint, plan.checkpoint.undecided
-    # With the state, a file needs no weights, and its several sets are all kept.
-    is_state_only = (
-        order.with_state and not checkpoint.faults and checkpoint.state is not None and not order.request.key
-    )
-    if not (is_state_only and reason and reason.code in ("no-weights", "ambiguous")):
+    checkpoint = plan.checkpoint
+    if not _is_state_only(order, checkpoint):
         checkpoint.require_weights()
         selected = select(checkpoint, order.selection)
-        plan.tensors, plan.remarks = (
-            selected.tensors,
-            plan.remarks + selected.remarks + _size_hint(plan, order, selected),
-        )
+        plan.tensors = selected.tensors
+        plan.remarks += selected.remarks + _size_hint(plan, order)
         plan.left_out = selected.left_out + checkpoint.left_out
         plan.outputs += _weight_files(plan, order, selected)
     if order.with_state:
@@ -157,21 +144,35 @@ def _add_weights(plan: Plan, order: Order, files: Files) -> None:
 
         written = {name: tensor for name, tensor in plan.tensors.items() if isinstance(tensor, Tensor)}
         outputs, remarks = state_files(checkpoint, files, written)
-        plan.outputs, plan.remarks, plan.left_out = plan.outputs + outputs, plan.remarks + remarks, []
+        plan.outputs += outputs
+        plan.remarks += remarks
+        plan.left_out = []
+
+
+def _is_state_only(order: Order, checkpoint: Checkpoint) -> bool:
+    """With the state, a file needs no weights, and its several sets are all kept."""
+    if not order.with_state or order.request.key or checkpoint.faults or checkpoint.state is None:
+        return False
+    return checkpoint.undecided is not None and checkpoint.undecided.code in ("no-weights", "ambiguous")
+
+
+def _weights_name(plan: Plan, order: Order, selected: Selected) -> str:
+    if plan.destination.is_file:
+        return plan.destination.path.name
+    stem, suffix = _STEMS[order.to]
+    if selected.is_adapter:
+        return f"adapter_model{suffix}"
+    if plan.checkpoint.files[0].source.name.startswith("diffusion_pytorch_model"):
+        return f"diffusion_pytorch_model{suffix}"
+    return stem + suffix
 
 
 def _weight_files(plan: Plan, order: Order, selected: Selected) -> list[OutputFile]:
     checkpoint, destination = plan.checkpoint, plan.destination
-    stem, suffix = _STEMS[order.to]
-    if checkpoint.files[0].source.name.startswith("diffusion_pytorch_model"):
-        stem = "diffusion_pytorch_model"
-    plan.weights_name = (
-        destination.path.name if destination.is_file else f"{'adapter_model' if selected.is_adapter else stem}{suffix}"
-    )
-    if order.to == "safetensors" or any(
-        t.kind == "unsaved" for t in selected.tensors.values() if isinstance(t, SpecialTensor)
-    ):
-        for_safetensors(selected, checkpoint.path)
+    plan.weights_name = _weights_name(plan, order, selected)
+    lacks_data = any(isinstance(each, SpecialTensor) and each.kind == "unsaved" for each in selected.tensors.values())
+    if order.to == "safetensors" or lacks_data:
+        require_fit(selected, checkpoint.path)
     metadata = (checkpoint.files[0].metadata if len(checkpoint.files) == 1 else {}) | selected.dropped_ties
 
     def make(name: str, tensors: dict[str, Value]) -> OutputFile:
@@ -186,13 +187,15 @@ def _weight_files(plan: Plan, order: Order, selected: Selected) -> list[OutputFi
     return outputs
 
 
-def _size_hint(plan: Plan, order: Order, selected: Selected) -> list[str]:
-    trained, written = plan.checkpoint.training_dtype, main_dtype(selected.tensors)
+def _size_hint(plan: Plan, order: Order) -> list[str]:
+    trained, written = plan.checkpoint.training_dtype, main_dtype(plan.tensors)
     if order.selection.dtype or written != FLOAT32 or trained not in (BFLOAT16, FLOAT16):
         return []
     flag = next(flag for flag, dtype in DTYPE_FLAGS.items() if dtype == trained)
-    cure = command("convert", plan.checkpoint.path, "--to", order.to, "--dtype", flag)
-    return [f"these are the fp32 masters of a run in {flag}; for half the size: {cure}"]
+    hint = f"these are the fp32 masters of a run in {flag}; for half the size"
+    if len(order.paths) > 1 or order.with_state or not order.takes_everything:
+        return [f"{hint}, add --dtype {flag}"]  # A command of ours would lack the other paths and flags.
+    return [f"{hint}: {command('convert', plan.checkpoint.path, '--to', order.to, '--dtype', flag)}"]
 
 
 def _add_companions(plan: Plan, files: Files) -> None:
@@ -201,9 +204,10 @@ def _add_companions(plan: Plan, files: Files) -> None:
     if any(home.identity == str(plan.destination.path.resolve()) for home in homes):
         return
     plan.outputs += model_files(homes, main_dtype(plan.tensors), plan.findings)
-    for home in [home for home in homes if home.files.keys() & {names.TRAINER_STATE, names.TRAINING_ARGS}][:1]:
-        outputs, findings = trainer_files(home, files)
-        plan.outputs, plan.findings = plan.outputs + list(outputs), plan.findings + findings
+    if first := next((home for home in homes if home.files.keys() & {names.TRAINER_STATE, names.TRAINING_ARGS}), None):
+        outputs, findings = trainer_files(first, files)
+        plan.outputs += outputs
+        plan.findings += findings
     if plan.weights_name and not any(output.name.startswith("state/") for output in plan.outputs):
         plan.left_out += [name for home in homes for name in home.files if _is_resume_state(name)]
 
@@ -222,9 +226,7 @@ def _plan_restoring(order: Order, files: Files) -> Plan | None:
     release, _, warnings = choose_release(order.torch)
     outputs, changes = restored_files(folder, files, release) or ([], [])
     checkpoint = Checkpoint(folder.path, "saved-state", "saved state", homes=[folder])
-    destination = (
-        _chosen_destination(order, order.output) if order.output else default_folder(folder.path, checkpoint, "torch")
-    )
+    destination = chosen(order.output, "torch") if order.output else default_folder(folder.path, checkpoint, "torch")
     if destination.is_file:
         if len(outputs) != 1:
             raise misuse("-o", f"the saved state is of {len(outputs)} files", "give a folder")

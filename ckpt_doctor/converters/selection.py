@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from ckpt_doctor.converters.peft_names import adapter_names
@@ -13,6 +13,7 @@ from ckpt_doctor.core.text import command, counted, listed, quote
 from ckpt_doctor.loaders.checkpoint import Checkpoint, find_aliases
 
 _WRAPPERS = ("module.", "_orig_mod.", "_forward_module.")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _INNER_WRAPPERS = ("_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module.")
 
 
@@ -56,15 +57,20 @@ def select(checkpoint: Checkpoint, selection: Selection) -> Selected:
             selected.tensors[renamed] = cast.setdefault(id(tensor), _cast(tensor, selection.dtype))
     if not selected.tensors:
         help = f"see their names: {command('show', checkpoint.path)}"
-        raise refusal(
-            "no-weights", checkpoint.path, f"none of its {len(checkpoint.weights):,} weights is selected", help
-        )
+        message = f"none of its {counted(len(checkpoint.weights), 'weight')} is selected"
+        raise refusal("no-weights", checkpoint.path, message, help)
     if selection.drop_tied:
         selected.dropped_ties = find_aliases(selected.tensors)
         selected.tensors = {name: t for name, t in selected.tensors.items() if name not in selected.dropped_ties}
         selected.left_out += selected.dropped_ties
     selected.remarks = _idle_flags(list(checkpoint.weights), selection) + _wrapper_hints(list(selected.tensors))
+    if selection.dtype and any(_is_float8(checkpoint.weights[originals[name]]) for name in selected.tensors):
+        selected.remarks.append("8-bit floats were widened as they are: no scale of a quantized model was applied")
     return selected
+
+
+def _is_float8(tensor: AnyTensor) -> bool:
+    return tensor.dtype.is_float and tensor.dtype.has_numbers and tensor.dtype.size == 1
 
 
 def _renamed(name: str, selection: Selection) -> str:
@@ -95,11 +101,16 @@ def _cast(tensor: AnyTensor, dtype: DType | None) -> AnyTensor:
 
 
 def _idle_flags(names: list[str], selection: Selection) -> list[str]:
-    idle = [("--strip-prefix", p) for p in selection.strip_prefix if not any(p in name for name in names)]
+    idle = [("--strip-prefix", p) for p in selection.strip_prefix if not _strips_any(p, names, selection)]
     idle += [("--rename", old) for old, _ in selection.rename if not any(old in name for name in names)]
     for flag, patterns in (("--include", selection.include), ("--exclude", selection.exclude)):
         idle += [(flag, p) for p in patterns if not any(_matches(n, _renamed(n, selection), [p]) for n in names)]
     return [f"{flag} {quote(value)} matches no name" for flag, value in idle]
+
+
+def _strips_any(prefix: str, names: list[str], selection: Selection) -> bool:
+    without = replace(selection, strip_prefix=[other for other in selection.strip_prefix if other != prefix])
+    return any(_renamed(name, selection) != _renamed(name, without) for name in names)
 
 
 def _wrapper_hints(names: list[str]) -> list[str]:
@@ -108,22 +119,20 @@ def _wrapper_hints(names: list[str]) -> list[str]:
         flags.append(f"--strip-prefix {prefix}")
         names = [name.removeprefix(prefix) for name in names]
     flags += [f"--rename {part}=" for part in _INNER_WRAPPERS if any(part in name for name in names)]
-    return [
-        f"the names carry a wrapper's prefix, which a plain model rejects; to remove it, add {' '.join(flags)}"
-    ] * bool(flags)
+    if not flags:
+        return []
+    return [f"the names carry a wrapper's prefix, which a plain model rejects; to remove it, add {' '.join(flags)}"]
 
 
-def for_safetensors(selected: Selected, path: str) -> dict[str, Tensor]:
+def require_fit(selected: Selected, path: str) -> None:
     """Refuses by name whatever safetensors cannot hold as it is."""
     unfit = {name: reason for name, tensor in selected.tensors.items() if (reason := _why_unfit(name, tensor))}
     if unfit:
         described = listed((f"{name} ({reason})" for name, reason in unfit.items()), 8)
-        help = (
-            f"leave them out with --exclude, or keep them in a torch file: {command('convert', path, '--to', 'torch')}"
-        )
+        cure = command("convert", path, "--to", "torch")
+        help = f"leave them out with --exclude, or keep them in a torch file: {cure}"
         message = f"safetensors cannot hold {counted(len(unfit), 'tensor')}: {described}"
         raise refusal("unsupported-tensor", path, message, help)
-    return {name: tensor for name, tensor in selected.tensors.items() if isinstance(tensor, Tensor)}
 
 
 def _why_unfit(name: str, tensor: AnyTensor) -> str | None:
@@ -132,6 +141,6 @@ def _why_unfit(name: str, tensor: AnyTensor) -> str | None:
         return f"{tensor.kind} in {held_by}" if held_by else tensor.kind
     if tensor.dtype.safetensors is None or (tensor.dtype == FLOAT4_PAIR and not tensor.shape):
         return tensor.dtype.name
-    if name == "__metadata__" or not (name.isascii() or not re.search("[\ud800-\udfff]", name)):
+    if name == "__metadata__" or _SURROGATE.search(name):
         return "its name is not allowed"
     return None

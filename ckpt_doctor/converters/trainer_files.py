@@ -1,6 +1,7 @@
 """Trainer's state and arguments as strict JSON."""
 
 import json
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from ckpt_doctor.core.values import Instance
 from ckpt_doctor.loaders.file import File
 from ckpt_doctor.loaders.formats import Files
 from ckpt_doctor.loaders.names import TRAINER_STATE, TRAINING_ARGS
-from ckpt_doctor.loaders.trainer_fields import FIELDS, is_number, wrong_fields
+from ckpt_doctor.loaders.trainer_fields import FIELDS, is_number, quoted_numbers, wrong_fields
 from ckpt_doctor.loaders.trainer_state import load_trainer_state
 
 
@@ -47,7 +48,14 @@ def sanitized_file(file: File, name: str) -> SmallFile:
 
 def with_plain_numbers(state: dict[str, Any]) -> dict[str, Any]:
     """Fields that spell their number another way, as `2.0`, `"2"` or `[2]`, get the number itself."""
-    return state | {name: number for name in wrong_fields(state) if (number := _number(name, state[name])) is not None}
+    plain = state | {name: number for name in wrong_fields(state) if (number := _number(name, state[name])) is not None}
+    if plain.get("log_history") and "log_history" not in wrong_fields(plain):
+        plain["log_history"] = [entry | _finite(quoted_numbers(entry)) for entry in plain["log_history"]]
+    return plain
+
+
+def _finite(numbers: dict[str, float]) -> dict[str, float | None]:
+    return {name: number if math.isfinite(number) else None for name, number in numbers.items()}
 
 
 def _number(name: str, value: Any) -> Any:
@@ -59,7 +67,7 @@ def _number(name: str, value: Any) -> Any:
         return None
     if isinstance(number, float) and number.is_integer():
         number = int(number)
-    return number if is_number(number) and abs(number) < float("inf") and FIELDS[name].kind.accepts(number) else None
+    return number if is_number(number) and math.isfinite(number) and FIELDS[name].kind.accepts(number) else None
 
 
 def json_file(name: str, content: Any, path: str) -> SmallFile:

@@ -29,6 +29,13 @@ class Candidate:
     is_guess: bool = False
     """Found by its first bytes alone, so it raises no finding if it turns out to be something else."""
 
+    @property
+    def model_name(self) -> str:
+        """The name that `from_pretrained` would know its weights by, whether they are sharded or not."""
+        name = next(iter(self.sources))
+        group = names.group_of(name)
+        return group[1] if group and self.layout == "hub-shards" else name
+
     @cached_property
     def is_training_state(self) -> bool:
         """Named like an optimizer, a scheduler or the like, which lie beside the weights."""
@@ -88,10 +95,11 @@ def survey(path: str) -> Survey:
 
 def _candidate_of(file: Source, folder: Folder | None) -> Candidate:
     """One rank's file, or an index, stands for its whole set. One Hub shard is a file like any other."""
-    group = names.group_of(file.name)
-    if folder is not None and group and not (group[0] == "hub-shards" and not file.name.endswith(".json")):
+    if folder is not None and names.group_of(file.name) and not names.HUB_SHARD.fullmatch(file.name):
         siblings = {**folder.files, file.name: file}
-        return next(candidate for candidate in _grouped(folder, siblings) if file.name in candidate.sources)
+        for candidate in _grouped(folder, siblings):
+            if file.name in candidate.sources:
+                return candidate
     layout = "trainer-state" if file.name.endswith(".json") and "trainer_state" in file.name else "file"
     return Candidate(layout, file.path, [folder] if folder else [], {file.name: file})
 
@@ -140,12 +148,18 @@ def _torch_files_under(folder: Folder, depth: int) -> Iterator[tuple[str, Source
 
 
 def _grouped(folder: Folder, files: dict[str, Source]) -> list[Candidate]:
-    groups: dict[tuple[str, str], Candidate] = {}
-    for name, file in files.items():
-        if not names.is_ignored_file(name) and (group := names.group_of(name)):
-            groups.setdefault(group, Candidate(group[0], folder.path, [folder], {})).sources[name] = file
-            if names.HUB_INDEX.fullmatch(name):
-                groups[group].sources |= _named_by_index(file, files)
+    keys = {name: key for name in files if not names.is_ignored_file(name) and (key := names.group_of(name))}
+    indexes = {name: _named_by_index(files[name]) for name in keys if names.HUB_INDEX.fullmatch(name)}
+    groups = {keys[name]: Candidate("hub-shards", folder.path, [folder], {name: files[name]}) for name in indexes}
+    # An index may call its shards anything. Unless they have an index of their own, their whole series is its.
+    adopted = {names.group_of(shard): groups[keys[index]] for index, shards in indexes.items() for shard in shards}
+    for name, key in keys.items():
+        if key in groups or key not in adopted:
+            groups.setdefault(key, Candidate(key[0], folder.path, [folder], {})).sources[name] = files[name]
+        else:
+            adopted[key].sources[name] = files[name]
+    for index, shards in indexes.items():
+        groups[keys[index]].sources |= {name: files[name] for name in shards if name in files}
     return list(groups.values())
 
 
@@ -167,14 +181,13 @@ def _candidates_in(folder: Folder, findings: list[Finding]) -> Iterator[Candidat
             yield Candidate("file", file.path, [folder], {name: file}, is_guess=True)
 
 
-def _named_by_index(index: Source, files: dict[str, Source]) -> dict[str, Source]:
-    """An index may call its shards anything."""
+def _named_by_index(index: Source) -> list[str]:
     try:
         weight_map = read_json_object(index, "bad-index", "").get("weight_map")
     except CheckpointError:
-        return {}  # Its loader reports that.
+        return []  # Its loader reports that.
     named = weight_map.values() if isinstance(weight_map, dict) else ()
-    return {name: files[name] for name in named if isinstance(name, str) and name in files}
+    return list(dict.fromkeys(name for name in named if isinstance(name, str)))
 
 
 def _starts_like_a_checkpoint(file: Source) -> bool:

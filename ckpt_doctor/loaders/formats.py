@@ -24,6 +24,7 @@ _IMPOSTORS = (
     (rb"(?:\xef\xbb\xbf)?\s*<", "a web page, saved in place of the file", "download it from its raw URL, signed in"),
     (rb"\0+\Z", "the file starts with nothing but zeros, as after an unfinished download", _AGAIN),
     (rb"\x1f\x8b", "a gzip archive", "unpack it first"),
+    (rb"\x78[\x01\x5e\x9c\xda]", "zlib data, as joblib writes with compress", "unpack it first"),
     (rb"GGUF", "a GGUF model", "open it with llama.cpp or the gguf package"),
     (rb"\x89HDF", "an HDF5 file", "open it with h5py or Keras"),
     (rb"\x93NUMPY", "a numpy array file", "open it with numpy.load"),

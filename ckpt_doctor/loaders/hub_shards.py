@@ -38,11 +38,13 @@ def load_hub_shards(candidate: Candidate, files: Files) -> Checkpoint:
     sources = {name: source for name, source in candidate.sources.items() if not names.HUB_INDEX.fullmatch(name)}
     shards = dict(zip(sources, files.load_all(sources.values()), strict=True))
     checkpoint.files = [*shards.values(), *([index] if index else [])]
-    checkpoint.title = f"{counted(len(shards), 'Hub shard')}"
+    checkpoint.title = counted(len(shards), "Hub shard") if shards else "Index of Hub shards"
     if index and index.root is not None:
         checkpoint.faults += _against_file_names(index, shards, candidate.path)
+    elif index and not shards:
+        checkpoint.faults += index.errors
     else:
-        checkpoint.faults += _by_numbering(shards, candidate.path) or ([] if shards or not index else index.errors)
+        checkpoint.faults += _by_numbering(shards, candidate.path)
     checkpoint.faults += [finding for shard in shards.values() for finding in shard.errors]
     if checkpoint.faults:
         return checkpoint
@@ -77,8 +79,10 @@ def _by_numbering(shards: dict[str, File], folder: str) -> list[Finding]:
 
 
 def _missing(file_names: list[str], folder: str) -> list[Finding]:
+    if not file_names:
+        return []
     message = f"{counted(len(file_names), 'shard is', 'shards are')} missing: {listed(file_names)}"
-    return [error("missing-file", f"{folder}/{name}", message, _FETCH) for name in file_names[:1]]
+    return [error("missing-file", f"{folder}/{file_names[0]}", message, _FETCH)]
 
 
 def _against_file_names(index: File, shards: dict[str, File], folder: str) -> list[Finding]:

@@ -1,6 +1,8 @@
 """From a candidate to its files and its checkpoint. A new layout is a new case here."""
 
 from ckpt_doctor.core.findings import CheckpointError, error, warning
+from ckpt_doctor.core.folders import Folder
+from ckpt_doctor.core.values import Value
 from ckpt_doctor.loaders import names
 from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
 from ckpt_doctor.loaders.discovery import Candidate
@@ -19,6 +21,10 @@ _TITLES = {
 }
 _NOT_MERGED = {
     "megatron": ("Megatron-LM checkpoint", "convert it with Megatron-LM's tools/checkpoint/convert.py"),
+    "llama-slices": (
+        "tensor-parallel Llama checkpoint",
+        "join the consolidated.*.pth files with transformers' convert_llama_weights_to_hf.py",
+    ),
     "universal": (
         "DeepSpeed universal checkpoint",
         "convert the ZeRO checkpoint that it was made from, or load it in DeepSpeed with load_universal",
@@ -63,8 +69,12 @@ def load_checkpoint(candidate: Candidate, files: Files, request: Request) -> Che
             checkpoint = _load_unmerged(candidate, files)
         case _:
             checkpoint = _load_single(candidate, files, request)
-    if candidate.layout in ("deepspeed", "hub-shards") and request.key and checkpoint.weights:
-        checkpoint.narrow_to("" if request.key == "module" else request.key.strip("."))
+    key = (request.key or "").strip(".")
+    # DeepSpeed's weights are those of its `module` entry already.
+    if checkpoint.weights and (
+        candidate.layout == "hub-shards" or (candidate.layout == "deepspeed" and key != "module")
+    ):
+        checkpoint.narrow_to(key)
     if any("DCP_SHARDING_INFO" in file.metadata for file in checkpoint.files):
         checkpoint.faults, checkpoint.findings = [], []  # These come from taking the slices for whole tensors.
         message = "its files hold one rank's part of each tensor under the full name"
@@ -92,31 +102,45 @@ def _load_single(candidate: Candidate, files: Files, request: Request) -> Checkp
     checkpoint.homes = candidate.folders if names.MODEL_FILE.fullmatch(source.name) else []
     checkpoint.faults = file.errors
     take_weights(checkpoint, request.key)
+    _check_single(checkpoint, file)
+    if layout := _sliced_layout(source.name, candidate.folders):
+        _refuse_unmerged(checkpoint, layout)
+    elif isinstance(file.root, dict) and "module" in file.root:
+        _check_deepspeed_copy(checkpoint, file.root)
+    return checkpoint
+
+
+def _check_single(checkpoint: Checkpoint, file: File) -> None:
     if file.is_unwritten and len(checkpoint.weights) > 1:
         message = "every weight is zero: the data was never written"
         checkpoint.faults.append(error("hollow-weights", file.path, message, "use the file that has the data"))
-    if isinstance(file.root, dict) and file.root.get("param_shapes") and "module" in file.root:
-        checkpoint.remarks.append(
-            "this is DeepSpeed's 16-bit copy; the fp32 masters are in the tag folder's other files"
-        )
-    if names.HUB_SHARD.fullmatch(source.name):
+    if names.ANY_SHARD.fullmatch(file.source.name):
         message = "it is one shard of several, and holds only part of the model"
         checkpoint.findings.append(warning("partial-weights", file.path, message, "give its folder to get them all"))
     if len(file.pickles) > 1 and file.format == "pickle":
         checkpoint.left_out.append(f"the {len(file.pickles) - 1} pickles after the first")
-    if names.MEGATRON_FILE.fullmatch(source.name):
-        _refuse_unmerged(checkpoint, "megatron")
-    elif (
-        source.name == "fp32.pt"
-        and candidate.folders
-        and (above := candidate.folders[0].parent)
-        and above.name == "zero"
-    ):
-        _refuse_unmerged(checkpoint, "universal")
-    elif isinstance(file.root, dict) and "module" in file.root and file.root.get("mp_world_size", 1) != 1:
+
+
+def _sliced_layout(name: str, folders: list[Folder]) -> str | None:
+    """The layout that a lone file is one slice of, going by its name and its neighbours."""
+    if names.MEGATRON_FILE.fullmatch(name):
+        return "megatron"
+    if name == "fp32.pt" and any(folder.parent and folder.parent.name == "zero" for folder in folders):
+        return "universal"
+    match = names.LLAMA_SLICE.fullmatch(name)
+    if match and (int(match["rank"]) or any("consolidated.01.pth" in folder.files for folder in folders)):
+        return "llama-slices"
+    return None
+
+
+def _check_deepspeed_copy(checkpoint: Checkpoint, root: dict[Value, Value]) -> None:
+    """A model states file under another name."""
+    if root.get("mp_world_size", 1) != 1:
         message = "it is one model-parallel rank's slice of a DeepSpeed checkpoint"
-        checkpoint.give_up(error("unsupported-layout", file.path, message, "give the tag folder with all its files"))
-    return checkpoint
+        help = "give the tag folder with all its files"
+        checkpoint.give_up(error("unsupported-layout", checkpoint.path, message, help))
+    elif root.get("param_shapes"):
+        checkpoint.remarks.append("this is DeepSpeed's 16-bit copy; the fp32 masters are in the tag folder")
 
 
 def _load_unmerged(candidate: Candidate, files: Files) -> Checkpoint:
@@ -132,8 +156,11 @@ def _refuse_unmerged(checkpoint: Checkpoint, layout: str) -> None:
 
 
 def _step_in_name(candidate: Candidate) -> int | None:
-    folders = [folder for first in candidate.folders[:1] for folder in (first, first.parent) if folder]
-    for folder in folders[: 1 if candidate.layout in ("file", "hub-shards") else 2]:
+    if not candidate.folders:
+        return None
+    own = candidate.folders[0]
+    # Rank files often lie one level down, as in global_step_40/actor.
+    for folder in filter(None, [own] if candidate.layout in ("file", "hub-shards") else [own, own.parent]):
         if (match := names.STEP_FOLDER.fullmatch(folder.name)) and "epoch" not in match["stem"]:
             return int(match["step"])
     return None

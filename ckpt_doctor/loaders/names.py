@@ -15,12 +15,15 @@ PIPELINE_LAYER = re.compile(rf"layer_(?P<layer>{_N})(?:-model_(?P<slice>{_N}))?-
 DTENSOR_RANK = re.compile(rf"(?P<what>.+)_world_size_(?P<world>{_N})_rank_(?P<rank>{_N})\.pt")
 DCP_FILE = re.compile(rf".+\.distcp|(?:__{_N})?\.metadata")
 HUB_SHARD = re.compile(rf"(?P<stem>.+?)-(?P<number>{_N})-of-(?P<count>{_N})(?P<suffix>\.safetensors|\.bin|\.pt|\.pth)")
+ANY_SHARD = re.compile(rf".*[-_]{_N}-of-(?!0*1\.){_N}\..+")
+"""One of several, however the rest of its name is spelled."""
 HUB_INDEX = re.compile(r"(?P<stem>.+?)(?P<suffix>\.safetensors|\.bin)\.index(?P<variant>\.[^.]+)?\.json")
 STEP_FOLDER = re.compile(
     r"(?:tmp-)?(?P<stem>checkpoint|ckpt|(?:global_)?step|iter(?:ation)?|epoch)[-_=]?(?P<step>[0-9]{1,18})"
 )
 MEGATRON_FOLDER = re.compile(rf"mp_rank_{_N}(?:_{_N})*")
 MEGATRON_FILE = re.compile(r"model_(?:optim_)?rng\.pt")
+LLAMA_SLICE = re.compile(r"consolidated\.(?P<rank>[0-9]{2})\.pth")
 
 CHECKPOINT_FILE = re.compile(
     r".+\.(?:pt|pth|ckpt|safetensors|pkl|pickle|th|pth\.tar|pt\.tar)"

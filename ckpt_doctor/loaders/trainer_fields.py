@@ -1,10 +1,14 @@
 """The fields of `trainer_state.json`: which release has which, and what Trainer needs each to hold."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 Version = tuple[int, int]
 TOKENS = "num_input_tokens_seen"
+QUOTED_NUMBER = re.compile(r"-?(?:[0-9]+\.?[0-9]*(?:e[-+][0-9]+)?|nan|inf)")
+# A string under another key may be meant as one, such as a version.
+_METRIC = re.compile(rf"loss|\A(?:eval|train)_|\A(?:grad_norm|learning_rate|epoch|step|total_flos|{TOKENS})\Z")
 
 
 def _is_count(value: Any) -> bool:
@@ -64,6 +68,21 @@ SUBCLASS_FIELDS = frozenset({"episode"})
 
 def fields_in(version: Version) -> list[str]:
     return [name for name, field in FIELDS.items() if field.since <= version]
+
+
+def is_of_older_release(state: dict[str, Any]) -> bool:
+    return any(state.keys() == set(fields_in(field.since)) != FIELDS.keys() for field in FIELDS.values())
+
+
+def quoted_numbers(entry: dict[str, Any]) -> dict[str, float]:
+    """The metrics of a `log_history` entry that are strings, as transformers 5 prints them."""
+    quoted = (key for key, value in entry.items() if type(value) is str and QUOTED_NUMBER.fullmatch(value))
+    return {key: _number(key, entry[key]) for key in quoted if _METRIC.search(key)}
+
+
+def _number(key: str, text: str) -> float:
+    number = float(text)
+    return int(number) if key in ("step", TOKENS) and number.is_integer() else number
 
 
 def unknown_fields(state: dict[str, Any]) -> list[str]:

@@ -18,6 +18,7 @@ from ckpt_doctor.loaders.trainer_state import StateText, read_state_text
 
 CHECKPOINT_FOLDER = re.compile(r"(?P<tmp>tmp-)?checkpoint-(?P<step>[0-9]{1,18})")
 INCOMPLETE_MARK = "checkpoint-is-incomplete.txt"
+LOSSES_HEADING = b"ckpt-doctor repair --allow-lossy gave up what follows. Delete this file to accept that.\n"
 RNG_FILE = re.compile(r"rng_state(?:_[0-9]+)?\.pth")
 SCHEDULER = "scheduler.pt"
 _OPTIMIZER = re.compile(r"(?:rank[0-9]+-of-[0-9]+-)?optimizer(?:\.pt(?:_.*)?|\.bin|_[0-9]+)")
@@ -75,6 +76,22 @@ class TrainerFolder:
     @property
     def has_optimizer(self) -> bool:
         return bool(self.tags) or any(map(_OPTIMIZER.fullmatch, [*self.folder.files, *self.folder.folders]))
+
+    @property
+    def may_have_weights(self) -> bool:
+        """A subclass of Trainer can save them under any name, or in a folder."""
+        others = (names.STATE_FILE.fullmatch, names.PLAINLY_OTHER.fullmatch, names.is_ignored_file, "latest".__eq__)
+        return any(
+            not any(is_other(name) for is_other in others) for name in [*self.folder.files, *self.folder.folders]
+        )
+
+    @property
+    def is_salvaged(self) -> bool:
+        """Whether the mark of an incomplete save is the list of losses that `repair` leaves."""
+        mark = self.folder.files.get(INCOMPLETE_MARK)
+        with suppress(CheckpointError):
+            return mark is not None and mark.read(0, len(LOSSES_HEADING)) == LOSSES_HEADING
+        return False
 
     @cached_property
     def text(self) -> StateText:

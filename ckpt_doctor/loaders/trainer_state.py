@@ -13,7 +13,7 @@ from ckpt_doctor.core.text import command, counted, listed
 from ckpt_doctor.loaders.file import File
 from ckpt_doctor.loaders.json_files import read_small
 from ckpt_doctor.loaders.printed import parse_printed
-from ckpt_doctor.loaders.trainer_fields import FIELDS, TOKENS, unknown_fields, wrong_fields
+from ckpt_doctor.loaders.trainer_fields import FIELDS, TOKENS, quoted_numbers, unknown_fields, wrong_fields
 
 _COMMENT_LINE = re.compile(r"^[ \t]*(?://|#).*", re.MULTILINE)
 
@@ -92,8 +92,8 @@ def state_findings(text: StateText, path: str) -> Iterator[Finding]:
         message = f"it has {counted(text.non_finite, 'bare NaN or Infinity', 'bare NaN or Infinity values')}"
         help = f"Trainer reads them, strict JSON parsers do not; to write null in their place: {repair}"
         yield warning("non-standard-json", path, message, help)
-    if text.quoted_tensors:
-        message = f'it has {counted(text.quoted_tensors, "string")} such as "tensor(0.99)" where numbers belong'
+    if quoted := text.quoted_tensors + sum(len(quoted_numbers(e)) for e in text.fields.get("log_history") or ()):
+        message = f'it has {counted(quoted, "string")} such as "tensor(0.99)" or "0.99" where numbers belong'
         yield warning("non-standard-json", path, message, f"to write the numbers: {repair}")
     if text.fields.get(TOKENS) == 0 and text.fields["global_step"]:
         help = "to count them from now on, set include_num_input_tokens_seen in TrainingArguments"

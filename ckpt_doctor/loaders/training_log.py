@@ -12,13 +12,12 @@ from ckpt_doctor.core.sources import Source
 from ckpt_doctor.core.storages import Storage
 from ckpt_doctor.core.trees import Allowance
 from ckpt_doctor.loaders.printed import parse_printed
-from ckpt_doctor.loaders.trainer_fields import is_number
+from ckpt_doctor.loaders.trainer_fields import QUOTED_NUMBER, is_number
 
 _ESCAPE_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _OPENING = re.compile(r"""\{\s*['"][^'"{}]{1,200}['"]\s*:""")
 _BAR = re.compile(r"[0-9]{1,3}%\|[^|]*\| *(?P<done>[0-9]{1,18})/(?P<total>[0-9]{1,18}) \[")
 _RANK_PREFIX = re.compile(r"\A(?:\[[\w .-]+\]:?|[\w.-]+:)(?=\s)")
-_QUOTED_NUMBER = re.compile(r"-?(?:[0-9]+\.?[0-9]*(?:e[-+][0-9]+)?|nan|inf)")
 _LONGEST_ENTRY = 1 << 16
 _MOST_LINES = 50
 
@@ -112,7 +111,7 @@ def _take_line(begun: list[str], line: str) -> tuple[dict[str, Any] | None, list
 
 
 def _entry(printed: dict[str, Any]) -> Entry:
-    quoted = {key: float(text) for key, text in printed.items() if type(text) is str and _QUOTED_NUMBER.fullmatch(text)}
+    quoted = {key: float(text) for key, text in printed.items() if type(text) is str and QUOTED_NUMBER.fullmatch(text)}
     return Entry(printed | quoted, bool(quoted))
 
 

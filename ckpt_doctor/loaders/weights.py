@@ -18,7 +18,9 @@ _TRAINING_KEY = re.compile(
     r"(?:.*_)?(?:opt|optim|optimi[sz]ers?|schedulers?|rng|scaler|amp|callbacks|loops|criterion)(?:_.*|[A-Z]|[0-9]+)?"
     r"|hyper_parameters|hparams|random_states?|train_args|args|cfg|config"
 )
+_MODEL_KEY = re.compile(r".*_(?:model|net)")
 _PARAMETER_NAME = re.compile(r"(?:^|\.)(?:weight|bias)$")
+_USUAL_KEYS = ("model", "module", "state_dict", "model_state_dict")
 _STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num", "iter")
 _SCRIPT_BOOKKEEPING = ("training", "_is_full_backward_hook")
 _DEEPEST_PLACE = 4
@@ -64,8 +66,11 @@ def is_training_state(name: str, value: Value) -> bool:
     entries = _entries(value) or (value.fields if isinstance(value, Instance) else {})
     if "param_groups" in entries:
         return True
-    is_named_so = bool(_TRAINING_KEY.fullmatch(name))
-    return is_named_so and not isinstance(value, _TENSORS) and not (is_module(value) and name != "criterion")
+    if isinstance(value, _TENSORS) or _MODEL_KEY.fullmatch(name):
+        return False
+    if is_module(value):
+        return name == "criterion"
+    return bool(_TRAINING_KEY.fullmatch(name))
 
 
 def _entries(value: Value) -> dict[Value, Value] | None:
@@ -105,30 +110,35 @@ def _plausible_places(root: Value, path: str) -> list[_Place]:
     """State dicts and modules, or tensors under a telling key. Failing those, the whole tree."""
     if is_training_state("", root):
         return []
-    found: list[_Place] = []
-    allowance = Allowance(path)
-
-    def search(prefix: str, value: Value, depth: int) -> None:
-        for name, child in _named_children(value):
-            allowance.spend()
-            if not isinstance(child, (dict, list, tuple, Instance)) or is_training_state(name, child):
-                continue
-            before = len(found)
-            if not _looks_like_a_state_dict(child):
-                if depth < _DEEPEST_PLACE:
-                    search(f"{prefix}{name}.", child, depth + 1)
-                if len(found) > before or not _WEIGHTS_KEY.fullmatch(name):
-                    continue
-            if _holds_tensors(child):
-                found.append((prefix + name, child))
-
-    if not is_module(root):
-        search("", root, 1)
-    if found and _looks_like_a_state_dict(root):
+    whole = [("", root)]
+    if is_module(root):
+        return whole
+    distinct: dict[int, _Place] = {}
+    for place, value in _nested_places(root, "", _DEEPEST_PLACE, Allowance(path)):
+        distinct.setdefault(id(value), (place, value))
+    nested = list(distinct.values())
+    if _looks_like_a_state_dict(root):
         # Weights at the top, beside a nested state dict: one model, unless the nested one is called a model.
-        is_named = any(_WEIGHTS_KEY.fullmatch(place.partition(".")[0]) for place, _ in found)
-        return [("", root), *found] if is_named else [("", root)]
-    return list({id(value): (place, value) for place, value in reversed(found)}.values())[::-1] or [("", root)]
+        is_named = any(_WEIGHTS_KEY.fullmatch(place.partition(".")[0]) for place, _ in nested)
+        return whole + nested if is_named else whole
+    # FSDP gives all ranks but the first an empty state dict. A loss that is saved beside it is not the model.
+    empty = [(name, child) for name, child in _named_children(root) if name in _USUAL_KEYS and _entries(child) == {}]
+    return nested or empty[:1] or whole
+
+
+def _nested_places(value: Value, prefix: str, depth: int, allowance: Allowance) -> list[_Place]:
+    found: list[_Place] = []
+    for name, child in _named_children(value):
+        allowance.spend()
+        if not isinstance(child, (dict, list, tuple, Instance)) or is_training_state(name, child):
+            continue
+        is_state_dict = _looks_like_a_state_dict(child)
+        inner = [] if is_state_dict or depth == 1 else _nested_places(child, f"{prefix}{name}.", depth - 1, allowance)
+        if inner:
+            found += inner
+        elif (is_state_dict or _WEIGHTS_KEY.fullmatch(name)) and _holds_tensors(child):
+            found.append((prefix + name, child))
+    return found
 
 
 def _take_alone(checkpoint: Checkpoint, places: list[_Place]) -> None:
@@ -136,10 +146,23 @@ def _take_alone(checkpoint: Checkpoint, places: list[_Place]) -> None:
         names = [place or "." for place, _ in places]
         message = f"it holds {len(places)} sets of weights: {listed(names, 12)}"
         cure = command("convert", checkpoint.path, "--to", "safetensors", "--key", names[0])
-        help = f"choose one with --key, or all with --key . as in: {cure}"
+        help = f"choose one with --key, or all of them with `--key .`, as in: {cure}"
         checkpoint.undecided = error("ambiguous", checkpoint.path, message, help)
     elif places:
-        _flatten(checkpoint, *places[0], skips_training_state=not places[0][0])
+        place, value = places[0]
+        _flatten(checkpoint, place, value, skips_training_state=not place)
+        if strays := [name for name, other in _beside(checkpoint.state, place) if _may_be_weights(name, other)]:
+            checkpoint.remarks.append(f"took {place}, and not the tensors in {listed(strays)}; --key chooses another")
+
+
+def _may_be_weights(place: str, value: Value) -> bool:
+    """Floats outside the state dict, such as a learned temperature or a head whose names are its own."""
+    if is_training_state(place.rpartition(".")[2], value):
+        return False
+    inside = [value, *(child for _, child in _named_children(value))]
+    return any(
+        isinstance(each, _TENSORS) and each.dtype.is_float and (each.shape or each.is_parameter) for each in inside
+    )
 
 
 def _take_at(checkpoint: Checkpoint, key: str) -> None:
@@ -157,7 +180,7 @@ def _take_at(checkpoint: Checkpoint, key: str) -> None:
 
 def _flatten(checkpoint: Checkpoint, place: str, value: Value, *, skips_training_state: bool) -> None:
     checkpoint.key = place
-    checkpoint.left_out = list(_beside(checkpoint.state, place))
+    checkpoint.left_out = [name for name, _ in _beside(checkpoint.state, place)]
     flattener = _Flattener(checkpoint, skips_training_state, takes_arrays=not _holds_tensors(value))
     if isinstance(value, _TENSORS):
         flattener.add(place.rpartition(".")[2] or "tensor", value)
@@ -167,7 +190,8 @@ def _flatten(checkpoint: Checkpoint, place: str, value: Value, *, skips_training
         checkpoint.trainable = {name for name, tensor in checkpoint.weights.items() if tensor.requires_grad}
 
 
-def _beside(value: Value, place: str) -> Iterator[str]:
+def _beside(value: Value, place: str) -> Iterator[_Place]:
+    """Whatever is passed on the way down to `place`."""
     prefix = ""
     while place:
         following = None
@@ -175,7 +199,7 @@ def _beside(value: Value, place: str) -> Iterator[str]:
             if following is None and f"{place}.".startswith(f"{name}."):
                 following = name, child
             else:
-                yield prefix + name
+                yield prefix + name, child
         if following is None:
             return
         name, value = following
@@ -203,7 +227,7 @@ class _Flattener:
         self._entered.add(id(value))
         for key, child in self._contents(value):
             self._allowance.spend(1 + len(prefix) // 64)
-            if isinstance(child, Array) and self._takes_arrays and not child.is_scalar:
+            if isinstance(child, Array) and not child.is_scalar and (self._takes_arrays or _PARAMETER_NAME.search(key)):
                 child = child.as_tensor(checkpoint.path)
             if isinstance(child, _TENSORS):
                 self.add(prefix + key, child)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ckpt_doctor.analyzer.examination import Examination
 from ckpt_doctor.analyzer.weights_only.releases import Release
 from ckpt_doctor.converters.outputs import OutputFile
-from ckpt_doctor.core.findings import Finding
+from ckpt_doctor.core.findings import Finding, Severity
 from ckpt_doctor.core.folders import Folder
 from ckpt_doctor.loaders.formats import Files
 from ckpt_doctor.loaders.trainer_fields import Version
@@ -33,6 +33,11 @@ class Cure:
     def paths(self) -> set[str]:
         return {self.folder.join(name) for name in (*(file.name for file in self.writes), *self.removes)}
 
+    @property
+    def leaves_holes(self) -> bool:
+        """Whether a resume afterwards would go on from something else than what was saved."""
+        return bool(self.loses) and self.code != "bad-trainer-state"
+
 
 @dataclass(eq=False, repr=False)
 class Case:
@@ -54,11 +59,16 @@ class Case:
         """Empty if the path is a file."""
         return self.examination.surveys[0].folders
 
-    def findings_in(self, folder: Folder) -> list[Finding]:
-        return [finding for finding in self.examination.findings if is_inside(finding.path, folder.path)]
-
     def permits(self, cure: Cure) -> bool:
         return self.allow_lossy or not cure.loses
+
+    def cured_by(self, cures: list[Cure]) -> set[str]:
+        return {path for cure in cures if self.permits(cure) and not cure.leaves_holes for path in cure.paths}
+
+    def errors_left(self, folder: Folder, cures: list[Cure]) -> list[Finding]:
+        cured = self.cured_by(cures)
+        errors = (finding for finding in self.examination.findings if finding.severity is Severity.ERROR)
+        return [error for error in errors if is_inside(error.path, folder.path) and error.path not in cured]
 
 
 def is_inside(path: str, folder: str) -> bool:

@@ -10,11 +10,13 @@ from ckpt_doctor.converters.safetensors_writer import SafetensorsFile
 from ckpt_doctor.converters.torch_writer import TorchFile
 from ckpt_doctor.core.findings import CheckpointError, Severity
 from ckpt_doctor.core.folders import Folder
+from ckpt_doctor.core.peeking import as_count
 from ckpt_doctor.core.tensors import Tensor
 from ckpt_doctor.core.text import counted
 from ckpt_doctor.core.values import Ordered
 from ckpt_doctor.loaders import names
 from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
+from ckpt_doctor.loaders.formats import Files
 from ckpt_doctor.loaders.json_files import read_small
 from ckpt_doctor.loaders.trainer_folder import TrainerFolder, checkpoints_in
 from ckpt_doctor.repairs.cure import Case, Cure
@@ -27,45 +29,45 @@ def _tags(folder: Folder) -> list[Folder]:
     return [tag for tag in inside if any((names.group_of(name) or ("",))[0] == "deepspeed" for name in tag.files)]
 
 
-def _whole(case: Case, tag: Folder) -> Checkpoint | None:
-    if any(finding.severity is Severity.ERROR for finding in case.findings_in(tag)):
-        return None
-    with suppress(CheckpointError):
-        checkpoint = choose([tag.path], case.files, Request())
-        return None if checkpoint.faults else checkpoint
-    return None
+def _whole_tags(case: Case, folder: Folder, planned: list[Cure]) -> dict[str, Checkpoint]:
+    """Those that are whole once the planned cures are applied, oldest first."""
+    whole = {}
+    for tag in (tag for tag in _tags(folder) if not case.errors_left(tag, planned)):
+        with suppress(CheckpointError):
+            checkpoint = choose([tag.path], _as_cured(case, tag, planned), Request())
+            if not checkpoint.faults:
+                whole[tag.name] = checkpoint
+    return dict(sorted(whole.items(), key=lambda each: each[1].step or 0))
 
 
-def _newest_whole(case: Case, folder: Folder) -> tuple[Folder, Checkpoint] | None:
-    whole = [(tag, checkpoint) for tag in _tags(folder) if (checkpoint := _whole(case, tag))]
-    return max(reversed(whole), key=lambda each: each[1].step or 0, default=None)
+def _as_cured(case: Case, tag: Folder, planned: list[Cure]) -> Files:
+    """A zip that only gets its directory back has all of its tensors already."""
+    cured = case.cured_by(planned)
+    if not (sources := [source for source in tag.files.values() if source.path in cured]):
+        return case.files
+    files = Files()
+    for file in files.load_all(sources):
+        file.findings.clear()
+    return files
 
 
 def _named_tag(folder: Folder) -> str:
     """As DeepSpeed reads it."""
-    return (
-        read_small(folder.files[_LATEST]).decode(errors="replace").strip().rstrip("/")
-        if _LATEST in folder.files
-        else ""
-    )
+    source = folder.files.get(_LATEST)
+    return read_small(source).decode(errors="replace").strip().rstrip("/") if source else ""
 
 
 def cure_latest(case: Case, folder: Folder, planned: list[Cure]) -> Cure | None:
-    tags = {tag.name: tag for tag in _tags(folder)}
-    if not tags:
-        return None
-    named = _named_tag(folder)
-    if named in tags and (_whole(case, tags[named]) or any(cure.folder is tags[named] for cure in planned)):
-        return None
-    if (newest := _newest_whole(case, folder)) is None:
+    whole = _whole_tags(case, folder, planned)
+    if not whole or (named := _named_tag(folder)) in whole:
         return None
     # An editor may have put a byte order mark before a good name, or saved it as UTF-16.
-    meant = tags.get(named.replace("\0", "").strip("\ufeff\ufffd \r\n"))
-    tag = meant if meant and _whole(case, meant) else newest[0]
-    action = f"point it at {tag.name}, {'which it was meant to name' if tag is meant else 'the newest complete tag'}"
-    cure = Cure("missing-file", folder, folder.join(_LATEST), action, [SmallFile(_LATEST, tag.name.encode())])
-    if named in tags:
-        cure.loses.append(f"the steps up to {named}, which is damaged")
+    meant = named.replace("\0", "").strip("\ufeff\ufffd \r\n")
+    tag = meant if meant in whole else list(whole)[-1]
+    action = f"point it at {tag}, {'which it was meant to name' if tag == meant else 'the newest complete tag'}"
+    cure = Cure("missing-file", folder, folder.join(_LATEST), action, [SmallFile(_LATEST, tag.encode())])
+    if tag != meant and meant in (each.name for each in _tags(folder)):
+        cure.loses.append(f"the steps up to {meant}, which is damaged")
     return cure
 
 
@@ -83,14 +85,13 @@ def damaged_weights(case: Case, folder: Folder) -> Iterator[tuple[str, list[str]
             yield name, members
 
 
-def refill_weights(case: Case, folder: Folder, name: str, members: list[str]) -> Cure | None:
+def refill_weights(case: Case, folder: Folder, name: str, members: list[str], planned: list[Cure]) -> Cure | None:
     """From the ZeRO shards of the same step; for a run's final model, from those of its last checkpoint."""
     home = folder if _tags(folder) else next(reversed(checkpoints_in(folder)), folder)
-    tag = home.folders.get(_named_tag(home))
-    found = (tag, _whole(case, tag)) if tag else _newest_whole(case, home)
-    if found is None or found[1] is None or found[1].undecided:
+    whole, named = _whole_tags(case, home, planned), _named_tag(home)
+    checkpoint = whole.get(named) if named in home.folders else next(reversed(whole.values()), None)
+    if checkpoint is None or checkpoint.undecided:
         return None
-    tag, checkpoint = found[0], found[1]
     is_adapter = name.startswith("adapter_")
     if not is_adapter and any(finding.code == "partial-weights" for finding in checkpoint.findings):
         case.remarks.append(f"{folder.join(name)} cannot be refilled: the shards lack the frozen weights.")
@@ -102,9 +103,9 @@ def refill_weights(case: Case, folder: Folder, name: str, members: list[str]) ->
     output: OutputFile = (
         SafetensorsFile(name, tensors)
         if name.endswith(".safetensors")
-        else TorchFile(name, Ordered(tensors), case.release, tag.path)
+        else TorchFile(name, Ordered(tensors), case.release, checkpoint.path)
     )
-    action = f"refill it with {counted(len(tensors), 'tensor')} from the shards in {tag.path}"
+    action = f"refill it with {counted(len(tensors), 'tensor')} from the shards in {checkpoint.path}"
     cure = Cure("hollow-weights", folder, folder.join(name), action, [output], [m for m in members if m != name])
     if home is not folder and not _is_final(TrainerFolder(home, case.files)):
         cure.loses.append(f"what the final model has beyond {home.name}")
@@ -118,4 +119,5 @@ def _as_trained(checkpoint: Checkpoint, tensor: Tensor) -> Tensor:
 
 
 def _is_final(trainer: TrainerFolder) -> bool:
-    return trainer.step == trainer.text.fields.get("max_steps") and not trainer.args.get("load_best_model_at_end")
+    max_steps = trainer.text.fields.get("max_steps", trainer.args.get("max_steps"))
+    return trainer.step == as_count(max_steps) and not trainer.args.get("load_best_model_at_end")

@@ -6,20 +6,17 @@ from functools import partial
 
 from ckpt_doctor.analyzer.checks.trainer import missing_for_resume
 from ckpt_doctor.converters.outputs import SmallFile
-from ckpt_doctor.core.findings import CheckpointError, Severity
+from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.folders import Folder
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.loaders import names
 from ckpt_doctor.loaders.file import File
-from ckpt_doctor.loaders.json_files import read_small
-from ckpt_doctor.loaders.trainer_folder import INCOMPLETE_MARK, TrainerFolder, named_step
-from ckpt_doctor.repairs.cure import Case, Cure, is_inside
+from ckpt_doctor.loaders.trainer_folder import INCOMPLETE_MARK, LOSSES_HEADING, TrainerFolder, named_step
+from ckpt_doctor.repairs.cure import Case, Cure
 from ckpt_doctor.repairs.deepspeed import cure_latest, damaged_weights, refill_weights
 from ckpt_doctor.repairs.torch_files import cure_torch_file
 from ckpt_doctor.repairs.trainer_state import cure_state
 from ckpt_doctor.repairs.weight_files import cure_index, cure_safetensors, index_name
-
-_OUR_MARK = b"ckpt-doctor repair --allow-lossy gave up what follows. Delete this file to accept that.\n"
 
 
 def plan(case: Case) -> list[Cure]:
@@ -30,11 +27,8 @@ def plan(case: Case) -> list[Cure]:
         files_by_folder.setdefault(os.path.dirname(file.path) or ".", []).append(file)
     if survey.file is not None and survey.folder is not None:
         files = [file for file in case.examination.files if file.path == survey.file.path]
-        return [
-            cure
-            for cure in _cures_in(case, survey.folder, files, [])
-            if os.path.basename(cure.path) == survey.file.name
-        ]
+        own = [c for c in _cures_in(case, survey.folder, files, []) if os.path.basename(c.path) == survey.file.name]
+        return own if case.output else [*_mark_as_lossy(case, survey.folder, own), *own]
     cures: list[Cure] = []
     for folder in reversed(survey.folders):
         own = _cures_in(case, folder, files_by_folder.get(folder.path, []), cures)
@@ -56,7 +50,7 @@ def _cures_in(case: Case, folder: Folder, files: list[File], planned: list[Cure]
     if case.folders:
         attempt(folder.join("latest"), partial(cure_latest, case, folder, planned))
         for name, members in damaged_weights(case, folder):
-            attempt(folder.join(name), partial(refill_weights, case, folder, name, members))
+            attempt(folder.join(name), partial(refill_weights, case, folder, name, members, planned))
     for file in files:
         if file.format == "safetensors":
             attempt(file.path, partial(cure_safetensors, case, folder, file))
@@ -88,9 +82,9 @@ def _ended_here(case: Case, folder: Folder) -> bool:
 
 def _mark_as_lossy(case: Case, folder: Folder, cures: list[Cure]) -> Iterator[Cure]:
     """Trainer resumes from a checkpoint that lacks tensors with no more than a warning, so it must not look whole."""
-    lost = [f"{os.path.basename(cure.path)}: {listed(cure.loses, 1000)}" for cure in cures if cure.loses]
+    lost = [f"{os.path.basename(cure.path)}: {listed(cure.loses, 1000)}" for cure in cures if cure.leaves_holes]
     if lost and case.allow_lossy and TrainerFolder(folder, case.files).is_checkpoint:
-        mark = SmallFile(INCOMPLETE_MARK, _OUR_MARK + "\n".join([*lost, ""]).encode(errors="backslashreplace"))
+        mark = SmallFile(INCOMPLETE_MARK, LOSSES_HEADING + "\n".join([*lost, ""]).encode(errors="backslashreplace"))
         action = "record what is lost, so that scan and latest do not take the checkpoint for whole"
         yield Cure("unfinished-save", folder, folder.join(INCOMPLETE_MARK), action, [mark])
 
@@ -101,9 +95,9 @@ def _finish_save(case: Case, folder: Folder, planned: list[Cure]) -> list[Cure]:
     name = folder.name.removeprefix("tmp-")
     is_copied = case.output is not None and folder is case.folders[0]
     renames = name != folder.name and named_step(name) is not None and not is_copied
-    if not (renames or mark) or (mark and read_small(mark).startswith(_OUR_MARK)):
+    if not (renames or mark) or trainer.is_salvaged:
         return []
-    if obstacle := _why_unfinished(case, trainer, [cure for cure in planned if is_inside(cure.path, folder.path)]):
+    if obstacle := _why_unfinished(case, trainer, planned):
         case.remarks.append(f"{folder.path} stays unfinished: {obstacle}.")
         return []
     cures = []
@@ -118,12 +112,10 @@ def _finish_save(case: Case, folder: Folder, planned: list[Cure]) -> list[Cure]:
 
 
 def _why_unfinished(case: Case, trainer: TrainerFolder, cures: list[Cure]) -> str:
-    folder = trainer.folder
-    missing = [] if trainer.args.get("save_only_model") is True else missing_for_resume(trainer)
-    cured = {path for cure in cures if not cure.loses for path in cure.paths}
-    if names.TRAINER_STATE not in folder.files and folder.join(names.TRAINER_STATE) not in cured:
+    folder, missing = trainer.folder, missing_for_resume(trainer)
+    if names.TRAINER_STATE not in folder.files and folder.join(names.TRAINER_STATE) not in case.cured_by(cures):
         missing.append(names.TRAINER_STATE)
     if missing:
         return f"it lacks {listed(missing)}"
-    left = [f for f in case.findings_in(folder) if f.severity is Severity.ERROR and f.path not in cured]
-    return f"{left[0].path}: {left[0].message}" if left else ""
+    left = case.errors_left(folder, cures)
+    return f"{os.path.relpath(left[0].path, folder.path)} has an error" if left else ""

@@ -1,7 +1,6 @@
 """Rebuilds the fields of a trainer state from what survives. Each value keeps the name of its source."""
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -10,32 +9,28 @@ from typing import Any
 
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.peeking import as_count
-from ckpt_doctor.core.text import counted
+from ckpt_doctor.core.text import counted, listed
 from ckpt_doctor.loaders import names
-from ckpt_doctor.loaders.trainer_fields import FIELDS, TOKENS, is_number
+from ckpt_doctor.loaders.trainer_fields import FIELDS, TOKENS, Version, is_number
 from ckpt_doctor.loaders.trainer_folder import TrainerFolder, checkpoints_in, named_step
 from ckpt_doctor.loaders.training_log import TrainingLog
+from ckpt_doctor.repairs.best_checkpoint import better_than
 from ckpt_doctor.repairs.log_steps import Clues, History, place
 from ckpt_doctor.repairs.saved_step import find_step
 
 _OWN_FILE = "the file itself"
 _INTERVALS = ("logging_steps", "eval_steps", "save_steps")
-_UNCHANGING = (
-    "max_steps",
-    "num_train_epochs",
-    "train_batch_size",
-    "trial_name",
-    "trial_params",
-    "is_hyper_param_search",
-)
+_UNCHANGING = ("train_batch_size", "trial_name", "trial_params", "is_hyper_param_search", *_INTERVALS)
+_LENGTH = ("max_steps", "num_train_epochs")
+_TELLING = ("learning_rate", "per_device_train_batch_size", *_INTERVALS)
 _BEST = ("best_metric", "best_model_checkpoint", "best_global_step")
 
 
 class Rebuild:
     """Sources are tried from the most exact to the least: the first value offered for a field stays."""
 
-    def __init__(self, trainer: TrainerFolder, own: dict[str, Any], log: TrainingLog | None) -> None:
-        self._trainer, self._args, self._log = trainer, trainer.args, log
+    def __init__(self, trainer: TrainerFolder, own: dict[str, Any], log: TrainingLog | None, version: Version) -> None:
+        self._trainer, self._args, self._log, self._version = trainer, trainer.args, log, version
         self.state = dict(own)
         self.sources = dict.fromkeys(own, _OWN_FILE)
         self.notes: list[str] = []
@@ -48,24 +43,54 @@ class Rebuild:
         if "global_step" not in self.state and (found := find_step(self._trainer)):
             self.offer("global_step", found.step, found.source)
             self.notes += found.doubts
-        for name in (*_UNCHANGING, *_INTERVALS):
+        # A resumed run takes its length from its arguments, which may have changed, and the rest from its state.
+        is_as_long = self._earlier and self._has_same(self._earlier, _LENGTH)
+        for name in (*_UNCHANGING, *(_LENGTH if is_as_long else ())):
             self.offer(name, self._previous.get(name), self._previous_name)
+        if changed := [name for name in _TELLING if self._earlier and not self._has_same(self._earlier, (name,))]:
+            doubt = f"{self._previous_name} was saved with another {listed(changed)}"
+            self.notes.append(f"{doubt}: if it is from an earlier run, move it away and rebuild this state")
         self._from_arguments()
         self._history()
         self._counters()
         if not self.state.keys() >= set(_BEST[:2]):
-            self._best()
+            self._best(self._previous, self._previous_name, since=self._previous.get("global_step", 0))
         for name in ("stateful_callbacks", "total_flos", TOKENS):
             self.offer(name, self._previous.get(name), f"{self._previous_name}, as of that step")
 
+    def close_gap(self) -> int:
+        """A state that was rebuilt without the log can still get its last entries. Returns how many it got."""
+        history = self.state.get("log_history") or []
+        if not (self._has_gap(history) and (logged := self._logged_after(history))):
+            return 0
+        unrecorded = [name for name in ("epoch", "num_train_epochs", TOKENS) if not self.state.get(name)]
+        before = self.state
+        self.state = {name: value for name, value in before.items() if name not in (*unrecorded, *_BEST)}
+        self.state["log_history"] = history + logged
+        self._counters()
+        self._best(before, _OWN_FILE, since=_last_step(history))
+        return len(logged)
+
+    def _has_gap(self, history: History) -> bool:
+        is_logged = self._trainer.is_checkpoint and self._args.get("logging_strategy") != "no"
+        due = _last_step(history) + (self.state.get("logging_steps") or 1)
+        return is_logged and bool(due <= self.state.get("global_step", 0))
+
+    def _has_same(self, other: TrainerFolder, arguments: tuple[str, ...]) -> bool:
+        """True also if either has lost its arguments."""
+        both = (self._args, other.args)
+        ours, theirs = ([value if is_number(value := each.get(n)) else None for n in arguments] for each in both)
+        return ours == theirs or not all(both)
+
     @cached_property
     def _neighbours(self) -> list[TrainerFolder]:
-        """The run's other checkpoints, oldest first."""
+        """The run's other checkpoints, oldest first. The folder may also hold those of an earlier run."""
         folder = self._trainer.folder
         run = folder.parent if self._trainer.is_checkpoint else folder
         with suppress(CheckpointError):
             others = (other for other in (checkpoints_in(run) if run else ()) if other.identity != folder.identity)
-            return [TrainerFolder(other, self._trainer.files) for other in others]
+            found = (TrainerFolder(other, self._trainer.files) for other in others)
+            return [other for other in found if self._has_same(other, ("seed", "data_seed"))]
         return []
 
     @cached_property
@@ -112,26 +137,27 @@ class Rebuild:
         for source, entries in saved:
             entries = [entry for entry in entries if (as_count(entry.get("step")) or 0) <= step]
             if len(entries) > len(history):
-                used.append(f"{len(entries) - len(history):,} from {source}")
+                used.append(f"{counted(len(entries) - len(history), 'entry', 'entries')} from {source}")
                 history = history + entries[len(history) :]
         if logged := self._logged_after(history):
-            used.append(f"{len(logged):,} from the log, as rounded there")
+            used.append(f"{counted(len(logged), 'entry', 'entries')} from the log, as rounded there")
         history += logged
         self.sources.pop("log_history", None)
-        self.offer("log_history", history or None, f"{counted(len(history), 'entry', 'entries')}: {', '.join(used)}")
-        last = max((as_count(entry.get("step")) or 0 for entry in history), default=0)
+        self.offer("log_history", history or None, ", ".join(used))
+        last = _last_step(history)
         if not self._trainer.is_checkpoint:
             self.offer("global_step", last or None, "the last step in the history")
-        elif last + (self.state.get("logging_steps") or 1) <= step and self._args.get("logging_strategy") != "no":
-            help = "" if self._log else "; --log FILE takes them from the console output"
-            self.notes.append(f"log_history lacks the entries after step {last:,}, which a resume does not need{help}")
+        if self._has_gap(history):
+            gap = f"lacks the entries after step {last:,}" if history else "is empty"
+            help = "" if self._log else "; --log FILE fills it from the console output, now or later"
+            self.notes.append(f"log_history {gap}, which does not hinder a resume{help}")
 
     def _later_history(self) -> Iterator[tuple[str, History]]:
         """A later checkpoint of the same run has all of the history."""
         step, known = self.state.get("global_step", math.inf), self._previous.get("log_history") or []
         for other in (other for other in self._neighbours if (named_step(other.folder.name) or 0) > step):
             history = other.text.fields.get("log_history")
-            same = all(as_count(other.args.get(n)) == as_count(self._args.get(n)) for n in ("seed", "max_steps"))
+            same = self._has_same(other, (*_LENGTH, "learning_rate"))
             if same and history and FIELDS["log_history"].kind.accepts(history) and history[: len(known)] == known:
                 yield other.folder.name, history
                 return
@@ -151,7 +177,7 @@ class Rebuild:
         if placed.unplaced:
             lines = counted(len(placed.unplaced), "line")
             self.notes.append(f"{lines} of the log fit no step of this run, or several, and are left out")
-        last = max((as_count(entry.get("step")) or 0 for entry in known), default=-1)
+        last = _last_step(known)
         at_last = [entry.keys() for entry in known if entry.get("step") == last]
         return [
             entry
@@ -204,22 +230,19 @@ class Rebuild:
             bounds = {math.ceil((epoch + rounding) * max_steps / step) for rounding in (-0.005, 0.005)}
             self.offer("num_train_epochs", bounds.pop() if len(bounds) == 1 else None, "max_steps and the epoch")
 
-    def _best(self) -> None:
-        """Replays Trainer's choice over the evaluations since the previous checkpoint."""
-        best = {name: self._previous.get(name) for name in _BEST}
-        source, metric = self._previous_name, self._args.get("metric_for_best_model")
-        key = metric if str(metric).startswith("eval_") else f"eval_{metric}"
-        sign = 1 if self._args.get("greater_is_better") is True else -1
-        saved = {named_step(other.folder.name) for other in self._neighbours} | {self.state.get("global_step")}
-        for entry in self.state.get("log_history") or [] if isinstance(metric, str) else []:
-            step, value = as_count(entry.get("step")), entry.get(key)
-            is_new = step in saved and (step or 0) > self._previous.get("global_step", 0) and is_number(value)
-            if is_new and (best["best_metric"] is None or sign * value > sign * best["best_metric"]):
-                run = self._args.get("output_dir")
-                path = os.path.join(run if isinstance(run, str) else "", f"checkpoint-{step}")
-                best, source = dict(zip(_BEST, (value, path, step), strict=True)), f"{key} in the history"
-        for name, value in best.items():
-            self.offer(name, value, source)
+    def _best(self, start: dict[str, Any], source: str, since: int) -> None:
+        """Goes on from the choice in `start`, which had seen the evaluations up to the step `since`."""
+        saved = {named_step(other.folder.name) for other in self._neighbours}
+        saved |= {self.state.get("global_step")} if self._trainer.is_checkpoint else set()
+        history = [entry for entry in self.state.get("log_history") or [] if _last_step([entry]) > since]
+        better = better_than(start.get("best_metric"), history, self._args, saved, self._version)
+        for name in _BEST:
+            self.offer(name, better.get(name), "the evaluations in the history")
+            self.offer(name, start.get(name), source)
+
+
+def _last_step(history: History) -> int:
+    return max((as_count(entry.get("step")) or 0 for entry in history), default=0)
 
 
 def _spacing(history: History) -> int | None:

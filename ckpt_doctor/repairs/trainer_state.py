@@ -8,7 +8,7 @@ from ckpt_doctor.converters.sanitizer import sanitized
 from ckpt_doctor.converters.trainer_files import json_file, with_plain_numbers
 from ckpt_doctor.core.text import counted, listed
 from ckpt_doctor.loaders.trainer_fields import FIELDS, Version, fields_in, unknown_fields, wrong_fields
-from ckpt_doctor.loaders.trainer_folder import TrainerFolder, named_step, still_leads_to
+from ckpt_doctor.loaders.trainer_folder import RNG_FILE, TrainerFolder, named_step, still_leads_to
 from ckpt_doctor.repairs.cure import Case, Cure, is_inside
 from ckpt_doctor.repairs.state_sources import Rebuild
 
@@ -26,16 +26,17 @@ def cure_state(case: Case, trainer: TrainerFolder) -> Cure | None:
     text, path = trainer.text, trainer.folder.join(trainer.state_name)
     own = with_plain_numbers(sanitized(text.fields, path))
     is_damaged = bool(text.fault or wrong_fields(text.fields) or "global_step" not in own)
-    is_damaged |= any(check_resume_fields(trainer))
+    is_damaged |= any(check_resume_fields(trainer, case.transformers or trainer.version))
     # A state that is merely untidy keeps the fields that it has.
     rebuilds = is_damaged or case.transformers is not None
     version, version_source = _version(case, trainer)
     wanted = fields_in(version) if rebuilds else [key for key in own if key in FIELDS]
     dropped = unknown_fields(own) + [key for key in own if key in FIELDS and key not in wanted]
-    rebuild = Rebuild(trainer, _usable(own, dropped), case.log)
+    rebuild = Rebuild(trainer, _usable(own, dropped), case.log, version)
     if rebuilds and not _fill_in(rebuild, trainer, wanted):
         case.remarks.append(f"{path} cannot be rebuilt: nothing that survives tells the step. Try --log FILE.")
         return None
+    added = 0 if is_damaged else rebuild.close_gap()
     moved = _repoint_best(case, trainer, rebuild)
     found = {key: value for key, value in sanitized(rebuild.state, path).items() if key in wanted or key not in FIELDS}
     state = {key: FIELDS[key].default for key in wanted} | found
@@ -43,10 +44,15 @@ def cure_state(case: Case, trainer: TrainerFolder) -> Cure | None:
         code, action = "bad-trainer-state", f"rebuild it for transformers {_spelled(version)} ({version_source})"
     elif state.keys() != own.keys():
         code, action = "bad-trainer-state", f"give it the fields of transformers {_spelled(version)}"
+    elif added:
+        code, action = "bad-trainer-state", f"add {counted(added, 'entry', 'entries')} from the log to its history"
     elif moved:
         code, action = "moved-best-checkpoint", moved
     elif text.non_finite or own != text.fields:
-        code, action = "non-standard-json", "write numbers for tensors, and null for NaN and Infinity"
+        code, action = (
+            "non-standard-json",
+            "write numbers for tensors and quoted numbers, and null for NaN and Infinity",
+        )
     else:
         return None
     cure = Cure(code, trainer.folder, path, action, [json_file(trainer.state_name, state, path)], notes=rebuild.notes)
@@ -144,9 +150,11 @@ def _tell_what_is_lacking(case: Case, cure: Cure, trainer: TrainerFolder, state:
         cure.loses.append(f"its last {counted(lines, 'line')}, unless you correct them ({trainer.text.fault})")
     if trainer.is_checkpoint and state.get("train_batch_size", 0) is None:
         cure.notes.append("no file records train_batch_size: set it to your per-device batch size before resuming")
-    if not trainer.is_checkpoint and trainer.state_name not in trainer.folder.files:
+    is_absent = trainer.state_name not in trainer.folder.files
+    if is_absent and not trainer.is_checkpoint:
         saved = [checkpoint.path for checkpoint in case.examination.checkpoints if not checkpoint.faults]
         cure.notes.append(f"weights were saved: {listed(saved)}" if saved else "no weights were saved in this folder")
-    is_absent = trainer.state_name not in trainer.folder.files
-    if is_absent and trainer.is_checkpoint and not trainer.args.get("save_only_model"):
+    if is_absent and trainer.is_checkpoint:
         cure.loses += [f"{name}, which the save never wrote" for name in missing_for_resume(trainer)]
+    if trainer.has_optimizer and not any(map(RNG_FILE.fullmatch, trainer.folder.files)):
+        cure.notes.append("there is no rng_state file, so dropout will not go on as in an unbroken run")

@@ -218,3 +218,15 @@ def test_memory_does_not_grow_with_the_tensor(saved):
 
     assert "36,000,000 of 36,000,000" in "".join(report)
     assert int(peak) * (1 if sys.platform == "darwin" else 1024) < 100e6
+
+
+def test_two_optimizer_files_are_compared_by_all_their_tensors(tmp_path):
+    path = FIXTURES / "hf-plain-llama/input/checkpoint-4/optimizer.pt"
+    state = torch.load(path)
+    state["state"][3]["exp_avg"].view(-1)[5] += 1
+    torch.save(state, tmp_path / "optimizer.pt")
+
+    assert diff(path, path).same
+    assert [(change.name, change.differing) for change in diff(path, tmp_path / "optimizer.pt").changes] == [
+        ("state.3.exp_avg", 1)
+    ]

@@ -45,6 +45,7 @@ FAULTS = {
     "no control": (lambda f: edit_state(f, stateful_callbacks={}), "bad-trainer-state", "error"),
     "no optimizer": (lambda f: (f / "optimizer.pt").unlink(), "missing-resume-state", "warning"),
     "no scheduler": (lambda f: (f / "scheduler.pt").unlink(), "missing-resume-state", "warning"),
+    "no weights": (lambda f: (f / "model.safetensors").unlink(), "missing-resume-state", "warning"),
     "cut optimizer": (lambda f: os.truncate(f / "optimizer.pt", 9000), "truncated", "error"),
     "marked": (lambda f: (f / "checkpoint-is-incomplete.txt").touch(), "unfinished-save", "warning"),
     "temporary": (lambda f: f.rename(f.with_name("tmp-checkpoint-4")), "unfinished-save", "warning"),
@@ -81,12 +82,6 @@ def test_save_only_model_and_a_final_model_raise_no_alarm_but_cannot_resume(run)
     assert "save_only_model" in latest(run).skipped[0].reason
 
 
-def test_a_checkpoint_without_weights_cannot_resume(run):
-    (run / "checkpoint-4/model.safetensors").unlink()
-
-    assert latest(run).step == 2
-
-
 def test_latest_prints_the_path_alone_and_counts_by_number(run):
     shutil.copytree(run / "checkpoint-4", run / "checkpoint-10")
 
@@ -106,6 +101,15 @@ def test_latest_knows_deepspeed_tags():
     run = FIXTURES / "zero2-w2-bf16-tags/input"
 
     assert latest(run).path == str(run / (run / "latest").read_text())
+
+
+def test_latest_finds_the_optimizer_in_the_model_file_only_without_zero(tmp_path):
+    copy_of("zero2-w2-bf16", tmp_path)
+    for shard in tmp_path.rglob("*optim_states.pt"):
+        shard.unlink()
+
+    assert latest(FIXTURES / "zero0-w2-bf16/input").step == 3
+    assert latest(tmp_path / "zero2-w2-bf16/input").path is None
 
 
 def test_latest_knows_the_files_of_a_plain_loop(tmp_path):

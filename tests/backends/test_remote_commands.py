@@ -204,3 +204,21 @@ def test_a_store_that_forbids_access_says_so(tmp_path):
         done = doctor("show", "s3://runs/a.pt", env={**os.environ, **login})
 
     assert (done.returncode, "error[access-denied]" in done.stderr) == (1, True)
+
+
+def test_repair_does_not_repeat_the_signature_of_a_log():
+    case = FIXTURES / "hf-crash-tensor-plain"
+    with serving(case) as server:
+        done = doctor("repair", case / "input", "--log", f"{server.url}/train.log?signature=hunter2")
+
+    assert "train.log?redacted" in done.stdout
+    assert "hunter2" not in done.stdout + done.stderr
+
+
+def test_a_password_with_a_slash_is_refused_unseen(tmp_path):
+    with serving(tmp_path) as server:
+        done = doctor("show", server.url.replace("://", "://127.0.0.1:hunter/two@") + "/model.pt")
+
+    assert (done.returncode, server.requests) == (2, [])
+    assert "%2F" in done.stderr
+    assert "hunter" not in done.stderr

@@ -167,9 +167,22 @@ class Samples(np.ndarray):
     pass
 
 
-@pytest.mark.parametrize("array", [np.ones(1).view(Samples), np.array(["a"], "T"), np.zeros(1, "O,f4")])
-def test_what_numpy_needs_for_an_array_gets_no_stand_in(tmp_path, array):
-    result = allowlist(saved(array, tmp_path / "in.pt"), torch="2.13", stand_ins=True)
+def make_tensor():
+    return torch.ones(1)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        np.ones(1).view(Samples),
+        np.array(["a"], "T"),
+        np.zeros(1, "O,f4"),
+        Calls(torch._utils._rebuild_parameter, Calls(make_tensor), False, None),
+        Calls(torch._tensor._rebuild_from_type_v2, make_tensor, torch.Tensor, (), {}),
+    ],
+)
+def test_what_numpy_or_torch_computes_with_gets_no_stand_in(tmp_path, value):
+    result = allowlist(saved(value, tmp_path / "in.pt"), torch="2.13", stand_ins=True)
 
     assert (result.complete, result.stand_ins) == (False, [])
 

@@ -213,3 +213,11 @@ def test_one_spike_among_many_steps_shows():
 
     assert top == "9 |" + " " * 31 + "#"
     assert len(bottom) == 43
+
+
+def test_stats_finds_a_nan_in_an_optimizer(tmp_path):
+    state = torch.load(FIXTURES / "hf-plain-llama/input/checkpoint-4/optimizer.pt")
+    state["state"][17]["exp_avg"].view(-1)[5] = float("nan")
+    torch.save(state, tmp_path / "optimizer.pt")
+
+    assert "1 NaN" in doctor("show", tmp_path / "optimizer.pt", "--stats").stdout

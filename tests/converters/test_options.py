@@ -165,3 +165,35 @@ def test_force_removes_an_earlier_state_that_belongs_to_the_old_weights(tmp_path
     convert(target("hf-plain-llama"), output=tmp_path / "out", force=True)
 
     assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
+
+
+@pytest.mark.parametrize(
+    ("output", "code"), [("", "usage"), ("x.json", "usage"), ("x.safetensor", "usage"), ("x" * 300, "io-error")]
+)
+def test_an_output_that_cannot_be_meant_is_refused(tmp_path, monkeypatch, output, code):
+    monkeypatch.chdir(tmp_path)
+
+    assert refusal_of(saved(tmp_path, {"w": W}), output=output).code == code
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path):
+    assert convert(saved(tmp_path, {"w": W}), output="~no such user/x", dry_run=True).path == "~no such user/x"
+
+
+def test_a_prefix_that_is_only_inside_names_is_called_idle(tmp_path):
+    notes = convert(saved(tmp_path, {"net.model.w": W}), strip_prefix="model.", dry_run=True).notes
+
+    assert notes == ["--strip-prefix model. matches no name"]
+
+
+def test_widening_float8_says_that_no_scale_was_applied(tmp_path):
+    path = saved(tmp_path, {"weight": W.to(torch.float8_e4m3fn), "weight_scale": W})
+
+    assert convert(path, dry_run=True).notes == []
+    assert "no scale" in convert(path, dtype="bf16", dry_run=True).notes[0]
+
+
+def test_the_size_hint_never_offers_a_command_that_lacks_the_users_flags():
+    (note,) = convert(target("zero2-w2-bf16"), include="blocks.*", dry_run=True).notes
+
+    assert note.endswith("add --dtype bf16")

@@ -1,5 +1,6 @@
 import argparse
 import collections
+import datetime
 import enum
 import os
 import pathlib
@@ -10,6 +11,7 @@ import omegaconf
 import pytest
 import torch
 
+from ckpt_doctor import convert
 from ckpt_doctor.analyzer.weights_only.releases import choose_release
 from ckpt_doctor.converters.stream import write_outputs
 from ckpt_doctor.converters.torch_writer import TorchFile
@@ -19,6 +21,7 @@ from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.sources import InMemory, LocalFile
 from ckpt_doctor.core.storages import Storage
 from ckpt_doctor.loaders.formats import Files
+from tests.support.crafted import Calls
 from tests.support.idioms import NAMES, save_idiom
 from tests.support.real_torch import loads
 from tests.support.trees import TORCH_TREES, assert_same_tree, load_restricted, torch_tree
@@ -234,3 +237,13 @@ def test_shared_references_are_not_expanded(through):
     loaded, _ = through(tree)
 
     assert loaded[0] is loaded[1] and loaded[0]["a"] is loaded[0]["b"]
+
+
+def test_dates_and_times_become_iso_strings(tmp_path):
+    zone = datetime.timezone(datetime.timedelta(hours=-5))
+    moments = [datetime.date(2020, 1, 2), datetime.time(3, 4), datetime.datetime(2020, 1, 2, 3, tzinfo=zone)]
+    torch.save([*moments, Calls(datetime.date, b"bad")], tmp_path / "in.pt")
+
+    convert(tmp_path / "in.pt", to="torch", torch="2.13")
+
+    assert torch.load(tmp_path / "in.weights.pt") == [*(moment.isoformat() for moment in moments), b"bad"]

@@ -80,3 +80,32 @@ def test_what_safetensors_cannot_hold_is_refused_by_name(tmp_path, kind):
 
     assert f"odd ({kind})" in refusal_of(path).message
     assert converted(path, exclude="odd").keys() == {"fine"}
+
+
+@pytest.mark.parametrize("key", ["model", "state_dict"])
+def test_a_loss_beside_an_empty_state_dict_is_not_the_model(tmp_path, key):
+    assert refusal_of(saved(tmp_path, {key: {}, "loss": torch.tensor(0.5)})).code == "no-weights"
+
+
+def test_a_model_may_be_named_like_an_optimizer(tmp_path):
+    model = Net()
+
+    assert_identical(
+        converted(saved(tmp_path, {"opt_model": model.state_dict(), **training_state(model)})), model.state_dict()
+    )
+
+
+def test_a_numpy_weight_among_tensors_is_written(tmp_path):
+    truth = {"a.weight": torch.ones(2), "b.weight": torch.arange(3.0)}
+
+    assert_identical(converted(saved(tmp_path, truth | {"b.weight": truth["b.weight"].numpy()})), truth)
+
+
+def test_floats_beside_the_state_dict_are_pointed_out(tmp_path):
+    model = Net()
+    learned = {"scale": torch.nn.Parameter(torch.tensor(1.0)), "head": {"W": torch.ones(2)}}
+    path = saved(tmp_path, {"model": model.state_dict(), "loss": torch.tensor(1.0), **learned, **training_state(model)})
+
+    (note,) = convert(path, dry_run=True).notes
+
+    assert "not the tensors in scale, head;" in note

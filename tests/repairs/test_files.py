@@ -31,6 +31,11 @@ def same(found, wanted):
     assert_close(found, wanted, rtol=0, atol=0)
 
 
+def cut_directory(path):
+    with zipfile.ZipFile(path) as archive:
+        os.truncate(path, archive.start_dir)
+
+
 def repaired(path, **flags):
     report = repair(path, in_place=True, **flags)
     assert report.errors == []
@@ -42,8 +47,7 @@ def test_a_zip_without_its_directory_loses_nothing_not_even_its_classes(tmp_path
     saved, path = {"model": tensors(), "args": argparse.Namespace(lr=0.1)}, tmp_path / "model.pt"
     saved["model"]["view"] = saved["model"]["a"][5:]
     torch.save(saved, path)
-    with zipfile.ZipFile(path) as archive:
-        os.truncate(path, archive.start_dir)
+    cut_directory(path)
 
     repaired(path)
 
@@ -87,13 +91,15 @@ def test_a_zip_cut_between_two_tensors_keeps_those_before(tmp_path):
     same(torch.load(path)["state_dict"], {name: tensors()[name] for name in "ab"})
 
 
-def test_a_salvaged_checkpoint_is_never_taken_for_whole(tmp_path):
+@pytest.mark.parametrize("named", [".", "model.safetensors"])
+def test_a_salvaged_checkpoint_is_never_taken_for_whole(tmp_path, named):
     folder = checkpoint_of("hf-plain-llama", tmp_path)
     os.truncate(folder / "model.safetensors", 15000)
 
-    report = repaired(folder, allow_lossy=True)
+    report = repaired(folder / named, allow_lossy=True)
 
     assert report.resume_from == latest(folder.parent).path == str(folder.with_name("checkpoint-2"))
+    assert "lossy repair" in latest(folder.parent).skipped[0].reason
 
 
 def test_a_cut_rank_is_not_salvaged(tmp_path):
@@ -276,3 +282,38 @@ def test_a_copy_replaces_nothing(tmp_path, output):
         repair(tmp_path / "model", output=tmp_path / output)
 
     assert contents(tmp_path) == before
+
+
+def test_a_cured_rank_serves_latest_and_hollow_weights_in_the_same_run(tmp_path):
+    folder = checkpoint_of("hf-zero3-w3-lora", tmp_path)
+    adapter = folder / "adapter_model.safetensors"
+    saved = {name: tensor.clone() for name, tensor in load_file(adapter).items()}
+    cut_directory(next(folder.glob("global_step4/*rank_1_*optim_states.pt")))
+    (folder / "latest").unlink()
+    save_file({}, adapter, {"format": "pt"})
+
+    assert repaired(folder).resume_from == str(folder)
+
+    same(load_file(adapter), saved)
+
+
+def test_a_word_that_is_called_a_token_is_no_secret(tmp_path):
+    torch.save({"w": torch.ones(2), "args": {"initializer_token": "painting"}}, tmp_path / "last.pt")
+
+    assert repair(tmp_path).cures == []
+
+
+def test_a_folder_without_a_checkpoint_is_not_copied(tmp_path):
+    (tmp_path / "empty").mkdir()
+
+    with pytest.raises(CheckpointError, match="no checkpoint"):
+        repair(tmp_path / "empty", output=tmp_path / "out")
+
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_same_cure_for_each_rank_is_told_once(tmp_path):
+    done = doctor("repair", checkpoint_of("hf-zero3-w8-llama", tmp_path), "--in-place")
+
+    assert done.stdout.count("needs-rewrite") == 1
+    assert "backup: rng_state_{0..7}.pth.bak" in done.stdout

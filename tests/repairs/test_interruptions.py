@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -15,27 +16,41 @@ from tests.support.cases import FIXTURES, contents, copy_of
 from tests.support.program import doctor
 
 CASE = "hf4.38-crash-zero2-w2"
-LOG = FIXTURES / CASE / "train.log"
-# Python's audit hook fires just before each change to the file system. The child signals itself at the n-th.
+RUN, LOG = FIXTURES / CASE / "input", FIXTURES / CASE / "train.log"
+# Python's audit hook fires just before each change to the file system. Each child signals itself at a later one,
+# until one gets through. They are forked after a whole repair, so that none has to import anything.
 INTERRUPTED = """
-import os, sys
+import itertools, os, shutil, signal, sys
 from ckpt_doctor import repair
-signal, left, path, log, output = int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:]
+sent, stride, case, log, top, copies = int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
 def hook(event, args):
     global left
     if event in ("os.rename", "os.link", "os.mkdir", "os.remove", "os.rmdir", "os.truncate"):
         left -= 1
         if left == 0:
-            os.kill(os.getpid(), signal)
-sys.dont_write_bytecode = True
-sys.addaudithook(hook)
-repair(path, log=log, in_place=not output, output=output or None)
+            os.kill(os.getpid(), sent)
+repair(case, log=log, output=f"{top}/warm")
+for left in itertools.count(1, stride):
+    run = shutil.copytree(case, f"{top}/{left}/run")
+    if not os.fork():
+        sys.addaudithook(hook)
+        repair(run, log=log, in_place=not copies, output=f"{top}/{left}/out" if copies else None)
+        os._exit(0)
+    if not (status := os.wait()[1]):
+        break
+    assert os.waitstatus_to_exitcode(status) == -sent
+    print(run, flush=True)
 """
 
 
-def interrupted(sent, at, run, output=""):
-    arguments = map(str, (int(sent), at, run, LOG, output))
-    return subprocess.run([sys.executable, "-c", INTERRUPTED, *arguments], capture_output=True).returncode != 0
+def interrupted_runs(sent, stride, top, copies=""):
+    arguments = map(str, (int(sent), stride, RUN, LOG, top, copies))
+    done = subprocess.run([sys.executable, "-B", "-c", INTERRUPTED, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    runs = [Path(line) for line in done.stdout.splitlines()]
+    assert len(runs) * stride > 10
+    return runs
 
 
 @pytest.fixture(scope="module")
@@ -47,11 +62,8 @@ def cured(tmp_path_factory):
 
 @pytest.mark.parametrize(("sent", "stride"), [(signal.SIGKILL, 2), (signal.SIGINT, 5)], ids=["kill", "ctrl-c"])
 def test_in_place_can_be_stopped_at_any_change(tmp_path, cured, sent, stride):
-    for at in range(1, 100, stride):
-        folder = copy_of(CASE, tmp_path / str(at))
-        run, time, original = folder.parent, folder.stat().st_mtime_ns, contents(folder)
-        if not interrupted(sent, at, run):
-            break
+    original, time = contents(RUN / "tmp-checkpoint-4"), (RUN / "tmp-checkpoint-4").stat().st_mtime_ns
+    for run in interrupted_runs(sent, stride, tmp_path):
         now = contents(next(run.glob("*checkpoint-4")))
         assert all(data in (now[name], now.get(f"{name}.bak")) for name, data in original.items())
         assert latest(run).path is None or contents(run) == cured
@@ -59,24 +71,19 @@ def test_in_place_can_be_stopped_at_any_change(tmp_path, cured, sent, stride):
         assert not repair(run, log=LOG, in_place=True).errors
 
         assert contents(run) == cured
-        assert (run / "checkpoint-4").stat().st_mtime_ns == time, at
+        assert (run / "checkpoint-4").stat().st_mtime_ns == time, run
         assert not list(run.rglob(".ckpt-doctor*"))
-    assert 10 < at < 99
 
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
 def test_a_copy_appears_whole_or_not_at_all(tmp_path, cured, sent):
-    run, whole = FIXTURES / CASE / "input", {name: data for name, data in cured.items() if not name.endswith(".bak")}
-    for at in range(1, 200, 11):
-        output = tmp_path / str(at) / "out"
-        output.parent.mkdir()
-        if not interrupted(sent, at, run, output):
-            break
+    whole = {name: data for name, data in cured.items() if not name.endswith(".bak")}
+    for run in interrupted_runs(sent, 11, tmp_path, "copies"):
+        output = run.with_name("out")
         if not output.exists():
             repair(run, log=LOG, output=output)
-            assert list(output.parent.iterdir()) == [output]
+            assert set(run.parent.iterdir()) == {run, output}
         assert contents(output) == whole
-    assert 10 < at < 190
 
 
 @pytest.mark.parametrize("flags", [["--in-place"], ["-o", "out"]], ids=["in place", "copy"])
@@ -91,7 +98,7 @@ def test_a_disk_that_fills_up_changes_nothing(tmp_path, flags):
 
     assert (done.returncode, contents(tmp_path), folder.stat().st_mtime_ns) == (1, before, time)
     assert os.strerror(errno.EFBIG) in done.stderr
-    assert doctor("repair", folder, *flags, cwd=tmp_path).returncode == 0
+    assert not repair(folder, **({"output": tmp_path / "out"} if "-o" in flags else {"in_place": True})).errors
 
 
 def test_two_runs_do_not_mix(tmp_path, cured):

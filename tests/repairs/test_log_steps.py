@@ -1,7 +1,6 @@
 """Logs without a progress bar, of runs too long to train here. A line gets its true step, or none."""
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import itertools
 
 from ckpt_doctor.loaders.training_log import Entry, TrainingLog
 from ckpt_doctor.repairs.log_steps import Clues, place
@@ -24,16 +23,15 @@ def placed_steps(entries, clues, crashed=True):
     return [entry["step"] for entry in history]
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
-@given(st.sampled_from([1, 5, 10, 50]), st.integers(20, 20_000), st.integers(1, 4), st.data(), st.booleans())
-def test_a_log_that_ends_in_the_crash_is_placed_wherever_it_begins(interval, per_epoch, saves, data, quoted):
-    step, previous = 100 * saves, 100 * (saves - 1)
-    steps = list(range(interval, step + 1, interval))
-    kept = steps[data.draw(st.integers(0, len(steps) - 1)) :]
-    clues = Clues(step, interval, resume_steps=[previous], losses={s: loss_at(s) for s in steps if s <= previous})
-    clues.epochs_per_step = 1 / per_epoch if previous else None
+def test_a_log_that_ends_in_the_crash_is_placed_wherever_it_begins():
+    runs = itertools.product([1, 5, 10, 50], [20, 333, 20_000], [100, 200, 400], [False, True], [0, 0.3, 0.6, 0.999])
+    for interval, per_epoch, step, quoted, share_lost in runs:
+        steps, previous = list(range(interval, step + 1, interval)), step - 100
+        kept = steps[int(share_lost * len(steps)) :]
+        clues = Clues(step, interval, resume_steps=[previous], losses={s: loss_at(s) for s in steps if s <= previous})
+        clues.epochs_per_step = 1 / per_epoch if previous else None
 
-    assert placed_steps(lines(kept, per_epoch, quoted), clues) == kept
+        assert placed_steps(lines(kept, per_epoch, quoted), clues) == kept
 
 
 def test_a_resumed_attempt_replaces_what_the_first_had_logged_after_its_checkpoint():

@@ -79,6 +79,21 @@ def test_evaluations_tokens_and_the_best_checkpoint_come_back(tmp_path, disable_
     assert_same_weights(train(run, resume=True, **options).weights, unbroken.weights)
 
 
+def test_an_evaluation_between_two_saves_can_be_the_best(tmp_path):
+    # The loss falls, so the first evaluation stays the best.
+    options = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "greater_is_better": True}
+    train(tmp_path / "run", log=tmp_path / "log", max_steps=4, **options)
+    folder = tmp_path / "run/checkpoint-4"
+    true = state_of(folder)
+    (folder / "trainer_state.json").unlink()
+
+    repair(folder, log=tmp_path / "log", in_place=True)
+
+    assert true["best_global_step"] == 2
+    for name in ("best_global_step", "best_metric", "best_model_checkpoint"):
+        assert state_of(folder)[name] == pytest.approx(true[name], rel=1e-3), name
+
+
 def test_early_stopping_survives_a_crash_of_the_first_save_with_no_log(tmp_path):
     from transformers import EarlyStoppingCallback
 

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from transformers import TrainerState
 
 from ckpt_doctor import CheckpointError, latest, repair, scan
@@ -94,6 +95,7 @@ EDITS = {
         "1.354015827178955", "tensor(1.354015827178955, device='cuda:0')"
     ).encode(),
     "quoted tensor": lambda text: text.replace("1.354015827178955", '"tensor(1.354015827178955)"').encode(),
+    "quoted number": lambda text: text.replace("1.354015827178955", '"1.354015827178955"').encode(),
     "python's repr": lambda text: repr(json.loads(text)).encode(),
     "trailing comma": lambda text: text.replace('"trial_params": null', '"trial_params": null,').encode(),
     "comments": lambda text: ("// edited\n" + text.replace('  "max_steps"', '  // was 8\n  "max_steps"')).encode(),
@@ -127,6 +129,7 @@ def test_a_typo_in_the_middle_does_not_cost_the_rest_unasked(whole):
     assert cure.status == "needs-allow-lossy"
     line = path.read_text().partition('"step" 3')[0].count("\n") + 1
     assert f"line {line} " in cure.loses[0]
+    assert repair(path, in_place=True, allow_lossy=True).resume_from == str(whole)
 
 
 def test_the_copy_of_one_checkpoint_still_finds_the_best_beside_the_original(whole, tmp_path):
@@ -151,8 +154,9 @@ def test_a_token_count_per_rank_is_summed_and_nan_becomes_null(whole):
 
 
 def test_a_state_can_be_written_for_an_older_release(whole):
-    repair(whole, transformers="4.38", in_place=True)
+    assert not repair(whole, transformers="4.38", in_place=True).errors
 
+    assert repair(whole, transformers="4.38").cures == []
     assert state_of(whole).keys() == truth(OLD).keys()
 
 
@@ -252,3 +256,48 @@ def test_no_value_in_any_field_of_a_neighbour_or_the_file_is_a_crash(tmp_path, v
         report = repair(folder / "trainer_state.json", log=FIXTURES / PLAIN / "train.log", in_place=True)
 
         assert not report.errors, name
+
+
+@pytest.mark.parametrize("case", [PLAIN, OLD])
+def test_a_log_that_is_found_later_still_fills_the_history(tmp_path, case):
+    run, log = copy_of(case, tmp_path).parent, FIXTURES / case / "train.log"
+    repair(run, in_place=True)
+
+    repair(run, log=log, in_place=True)
+
+    assert_true_state(state_of(run / "checkpoint-4"), truth(case))
+    assert repair(run, log=log).cures == []
+
+
+def change_arguments(folder, **fields):
+    arguments = torch.load(folder / "training_args.bin", weights_only=False)
+    vars(arguments).update(fields)
+    torch.save(arguments, folder / "training_args.bin")
+
+
+def test_the_checkpoint_of_an_earlier_run_gives_nothing(tmp_path):
+    folder = copy_of(PLAIN, tmp_path)
+    change_arguments(folder.with_name("checkpoint-2"), seed=1234)
+
+    repair(folder, in_place=True)
+
+    assert (state_of(folder)["log_history"], state_of(folder)["total_flos"]) == ([], 0)
+
+
+def test_a_run_that_was_resumed_with_other_arguments_has_its_new_length(tmp_path):
+    folder = copy_of(PLAIN, tmp_path)
+    change_arguments(folder, max_steps=80, learning_rate=0.5)
+
+    report = repair(folder, in_place=True)
+
+    assert state_of(folder)["max_steps"] == 80
+    assert any("another learning_rate" in note for cure in report.cures for note in cure.notes)
+
+
+def test_the_name_of_a_state_that_is_gone_leads_to_its_folder(tmp_path):
+    folder = copy_of(PLAIN, tmp_path)
+
+    with pytest.raises(CheckpointError) as raised:
+        repair(folder / "trainer_state.json")
+
+    assert raised.value.finding.help.endswith(f"ckpt-doctor repair {folder}")

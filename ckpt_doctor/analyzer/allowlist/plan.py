@@ -92,12 +92,11 @@ def _comes_with_torch(name: Global) -> bool:
 
 def _base(name: Global, users: list[Case]) -> str | None:
     """What a stand-in must derive from. None if only the real class would do."""
+    if any(name in case.assessment.indispensable for case in users):
+        return None
     for case in users:
-        if name in case.assessment.array_parts:
-            return None
         if name in case.assessment.tensor_classes:
-            rebuild = case.assessment.tensor_classes[name]
-            return None if rebuild is None or rebuild.name == "_rebuild_wrapper_subclass" else "torch.Tensor"
+            return "torch.Tensor"
         if name in case.assessment.bases:
             return case.assessment.bases[name]
         if name in case.demands.keyed:

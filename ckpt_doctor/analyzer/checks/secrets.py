@@ -10,7 +10,10 @@ from ckpt_doctor.loaders.file import File
 
 _SECRET_TEXT = re.compile(r"\b(?:hf_|api_org_)[A-Za-z0-9]{30,}|--hub[_-]token[= ]\w|://[^\s/:@]{1,200}:[^\s/@]{1,500}@")
 _SECRET_NAME = re.compile(r"(?:\A|[._-])(?:token|api_?key|secret|secret_key|access_key|password)\Z", re.IGNORECASE)
-_VOCABULARY = re.compile(r"(?:pad|[be]o[a-z]|unk|sep|cls|mask|stop|start|end|image|video|audio|placeholder)_token\Z")
+_VOCABULARY = re.compile(
+    r"(?:pad|[be]o[a-z]|unk|sep|cls|mask|stop|start|end|image|video|audio|special"
+    r"|placeholder|initializer|modifier|trigger|instance|class)_token\Z"
+)
 _SHORTEST = 8
 
 

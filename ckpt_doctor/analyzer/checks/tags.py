@@ -28,7 +28,8 @@ def check_latest(folder: Folder, tags: list[str]) -> Iterator[Finding]:
         message = f"it is missing, so DeepSpeed finds no checkpoint, though there is {listed(tags)}"
         yield error("missing-file", folder.join("latest"), message, rewrite)
     elif latest is not None and latest not in tags and tags:
-        message = f"it names {latest[:100]!r}, but the tags here are {listed(tags)}"
+        content = f"names {latest[:100]!r}" if latest else "is empty"
+        message = f"it {content}, but the tags here are {listed(tags)}"
         yield error("missing-file", folder.join("latest"), message, rewrite)
     elif latest and latest.startswith("global_step") and not tags and "latest_universal" not in folder.files:
         message = f"it names {latest[:100]!r}, but no ZeRO shards are here, so training cannot resume"

@@ -8,6 +8,7 @@ from ckpt_doctor.core.text import command
 from ckpt_doctor.core.values import walk
 from ckpt_doctor.loaders.formats import Files
 from ckpt_doctor.loaders.names import TRAINER_STATE
+from ckpt_doctor.loaders.trainer_fields import Version, is_of_older_release
 from ckpt_doctor.loaders.trainer_folder import (
     CHECKPOINT_FOLDER,
     INCOMPLETE_MARK,
@@ -16,6 +17,8 @@ from ckpt_doctor.loaders.trainer_folder import (
     still_leads_to,
 )
 
+_WEIGHTS = "the weights file"
+
 
 def trainer_step(folder: Folder) -> int | None:
     return TrainerFolder(folder, Files()).step
@@ -23,20 +26,24 @@ def trainer_step(folder: Folder) -> int | None:
 
 def check_trainer_folder(folder: Folder, files: Files) -> Iterator[Finding]:
     trainer = TrainerFolder(folder, files)
-    yield from _check_finished(folder)
+    yield from _check_finished(trainer)
     if trainer.is_checkpoint:
         yield from _check_state_is_there(trainer)
-        yield from _check_optimizer_is_there(trainer)
-        yield from check_resume_fields(trainer)
+        yield from _check_rest_is_there(trainer)
+        yield from check_resume_fields(trainer, trainer.version)
         yield from _check_best_checkpoint(trainer)
 
 
-def _check_finished(folder: Folder) -> Iterator[Finding]:
+def _check_finished(trainer: TrainerFolder) -> Iterator[Finding]:
+    folder = trainer.folder
     help = f"if no save is running, see whether it can be completed: {command('repair', folder.path)}"
     if (match := CHECKPOINT_FOLDER.fullmatch(folder.name)) and match["tmp"]:
         message = f"the save stopped before {folder.name} got its real name, so Trainer will not resume from it"
         yield warning("unfinished-save", folder.path, message, help)
-    if INCOMPLETE_MARK in folder.files:
+    if trainer.is_salvaged:
+        message = "a lossy repair left the checkpoint without some of its tensors, which this file lists"
+        yield warning("unfinished-save", folder.join(INCOMPLETE_MARK), message, "to resume all the same, delete it")
+    elif INCOMPLETE_MARK in folder.files:
         yield warning("unfinished-save", folder.join(INCOMPLETE_MARK), "a just-in-time save did not end", help)
 
 
@@ -55,9 +62,13 @@ def _check_state_is_there(trainer: TrainerFolder) -> Iterator[Finding]:
 
 
 def missing_for_resume(trainer: TrainerFolder) -> list[str]:
-    """The optimizer's and the scheduler's files that Trainer would look for in vain."""
+    """What Trainer saves before its state, and would look for in vain."""
+    missing = [] if trainer.may_have_weights else [_WEIGHTS]
+    if trainer.args.get("save_only_model") is True:
+        return missing
     deepspeed = trainer.args.get("deepspeed") or trainer.args.get("deepspeed_plugin")
-    missing = [] if trainer.has_optimizer else ["the global_step folder" if deepspeed else "optimizer.pt"]
+    if not trainer.has_optimizer:
+        missing.append("the global_step folder" if deepspeed else "optimizer.pt")
     if SCHEDULER not in trainer.folder.files and not _deepspeed_keeps_scheduler(trainer):
         missing.append(SCHEDULER)
     return missing
@@ -70,23 +81,22 @@ def _deepspeed_keeps_scheduler(trainer: TrainerFolder) -> bool:
     return any(path.endswith(".scheduler") for path, _ in walk(configs))
 
 
-def _check_optimizer_is_there(trainer: TrainerFolder) -> Iterator[Finding]:
-    if trainer.args.get("save_only_model") is True or not (missing := missing_for_resume(trainer)):
+def _check_rest_is_there(trainer: TrainerFolder) -> Iterator[Finding]:
+    if not (missing := missing_for_resume(trainer)):
         return
-    fails = trainer.tags or trainer.args.get("deepspeed")
-    outcome = (
-        "a resume fails" if fails else "a resume silently resets both the optimizer and the learning rate schedule"
-    )
-    message = f"{' and '.join(missing)} {'are' if missing[1:] else 'is'} missing: {outcome}"
-    help = "the weights are not affected; to train on, copy what is missing here or find a whole checkpoint"
+    fails = _WEIGHTS in missing or trainer.tags or trainer.args.get("deepspeed")
+    outcome = "fails" if fails else "silently resets both the optimizer and the learning rate schedule"
+    message = f"{' and '.join(missing)} {'are' if missing[1:] else 'is'} missing: a resume {outcome}"
+    help = "" if _WEIGHTS in missing else "the weights are not affected; "
+    help += "to train on, copy what is missing here or find a whole checkpoint"
     run = trainer.folder.parent or trainer.folder
     yield warning("missing-resume-state", trainer.folder.path, message, f"{help}: {command('latest', run.path)}")
 
 
-def check_resume_fields(trainer: TrainerFolder) -> Iterator[Finding]:
-    """Fields that a state may lack only if its release does."""
-    state, version = trainer.text.fields, trainer.version or (0, 0)
-    if not trainer.text.is_whole or not trainer.has_optimizer:
+def check_resume_fields(trainer: TrainerFolder, version: Version | None) -> Iterator[Finding]:
+    """Fields that a state may lack only if the release that resumes from it does."""
+    state = trainer.text.fields
+    if not (version and trainer.text.is_whole and trainer.has_optimizer):
         return
     path = trainer.folder.join(TRAINER_STATE)
     help = f"fill it in: {command('repair', trainer.folder.path)}"
@@ -95,7 +105,10 @@ def check_resume_fields(trainer: TrainerFolder) -> Iterator[Finding]:
         yield error("bad-trainer-state", path, "it has no train_batch_size: a resume raises TypeError", help)
     if version >= (4, 45) and not (isinstance(callbacks, dict) and "TrainerControl" in callbacks):
         message = "stateful_callbacks has no TrainerControl: a resumed run raises KeyError at its next save"
-        yield error("bad-trainer-state", path, message, help)
+        if callbacks is None and is_of_older_release(state):  # As `repair --transformers` writes it.
+            yield warning("bad-trainer-state", path, message, f"unless transformers is older than 4.45, {help}")
+        else:
+            yield error("bad-trainer-state", path, message, help)
 
 
 def _check_best_checkpoint(trainer: TrainerFolder) -> Iterator[Finding]:

@@ -75,10 +75,9 @@ class Assessment:
     def __init__(self, pickles: Iterable[Pickle], release: Release, *, is_nested: bool = False) -> None:
         self.uses: dict[Global, Use] = {}
         self.lookups: dict[Lookup, None] = {}
-        self.tensor_classes: dict[Global, Global | None] = {}
-        """Each tensor subclass, with the function that rebuilds its data."""
-        self.array_parts: set[Global | None] = set()
-        """The class of each numpy array, and what makes its dtype."""
+        self.tensor_classes: set[Global | None] = set()
+        self.indispensable: set[Global | None] = set()
+        """What torch or numpy computes with, so that no stand-in will do: an array's class, a tensor's maker."""
         self.bases: dict[Global, str] = {}
         """The built-in class that a class derives from, which protocols 0 and 1 spell out."""
         self._release, self._is_nested = release, is_nested
@@ -122,7 +121,10 @@ class Assessment:
             if kind and habits.reconstructor(call) and (base := named(call.args[1])):
                 self.bases[kind] = base.name
         elif callee and importable(callee) == NUMPY_ARRAY and habits.numpy_array(call):
-            self.array_parts.update((named(call.args[0]), named(_first(call.states)[-3].callee)))
+            _, _, dtype, _, _ = _first(call.states)
+            self.indispensable.update((named(call.args[0]), named(dtype.callee)))
+        elif callee and callee.module == "torch._utils" and type(data := _first(call.args)) is Call:
+            self.indispensable.add(named(data.callee))
         elif callee == LOAD_FROM_BYTES:
             self._judge_carried(callee, _first(call.args), is_loaded=True)
         elif callee == _BYTES_IO:
@@ -166,8 +168,10 @@ class Assessment:
         match call.args:
             case (function, kind, args, _) if (name := named(function)) not in FROM_TYPE:
                 self._judge_call(Call("REDUCE", function, args))
-                if (subclass := named(kind)) is not None:
-                    self.tensor_classes[subclass] = name
+                self.tensor_classes.add(named(kind))
+                self.indispensable.add(name)
+                if name is None or name.name == "_rebuild_wrapper_subclass":
+                    self.indispensable.add(named(kind))
                 if name is not None and not name.name.startswith("_rebuild_"):
                     self._blame(name, Risk.UNKNOWN, f"{callee.name} is made to call it")
             case _:

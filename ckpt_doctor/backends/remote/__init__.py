@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from ckpt_doctor.backends.remote.errors import translating, without_secrets
+from ckpt_doctor.backends.remote.errors import UNESCAPED_LOGIN, translating, without_secrets
 from ckpt_doctor.core.findings import misuse, refusal
 from ckpt_doctor.core.folders import Folder
 from ckpt_doctor.core.sources import Source
@@ -15,6 +15,8 @@ def locate_remote(url: str) -> tuple[Folder | None, Source | None]:
     if scheme in ("file", "local"):
         # As a URL it would slip past the check that an input is never the output.
         raise misuse(path, "a local file needs no URL", f"leave out {scheme}://")
+    if UNESCAPED_LOGIN.search(url):
+        raise misuse(path, "the password in the URL has a /, ? or #", "write them as %2F, %3F and %23")
     if absent := [package for package in ("fsspec", "huggingface_hub", "requests") if not find_spec(package)]:
         message = f"reading from a URL needs packages that are not installed: {listed(absent)}"
         help = "install the remote extra, from ckpt-doctor's source folder: pip install '.[remote]'"

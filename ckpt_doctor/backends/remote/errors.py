@@ -10,12 +10,14 @@ from ckpt_doctor.core.findings import CheckpointError, refusal
 
 # A user name alone is a token on the web, but a container or a revision elsewhere.
 _LOGIN = re.compile(r"(?:(?<=http://)|(?<=https://))[^/\s]*@|(?<=://)[^/\s]*:[^/\s]*@", re.IGNORECASE)
+# A password with a bare /, ? or # ends the host's name early, and would be printed as a port and a path.
+UNESCAPED_LOGIN = re.compile(r"(?<=://)[^/\s:@\[]*:(?![0-9]*[/?#])[^/?#\s@]*[/?#][^\s@]*@")
 _AGAIN = "check the address and the connection, then run the command again"
 
 
 def without_secrets(url: str) -> str:
     """A query may be a signature, so a digest stands for it, which still tells two URLs apart."""
-    address, _, query = _LOGIN.sub("", url).partition("?")
+    address, _, query = _LOGIN.sub("", UNESCAPED_LOGIN.sub("", url)).partition("?")
     digest = hashlib.sha256(query.encode(errors="replace")).hexdigest()[:6]
     return f"{address}?redacted-{digest}" if query else address
 
