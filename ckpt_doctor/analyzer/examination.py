@@ -10,7 +10,7 @@ from ckpt_doctor.analyzer.checks.zip_headers import check_zip_headers
 from ckpt_doctor.analyzer.choice import nothing_to_examine
 from ckpt_doctor.analyzer.consistency import load_checked
 from ckpt_doctor.analyzer.nodes import join_nodes
-from ckpt_doctor.core.findings import CheckpointError, Finding, error, warning
+from ckpt_doctor.core.findings import CheckpointError, Finding, UsageError, error, warning
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.loaders import names
 from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
@@ -33,6 +33,8 @@ def examine(paths: list[str], files: Files, *, deep: bool = False, progress: Pro
     for path in dict.fromkeys(paths):
         try:
             found.surveys.append(survey(path))
+        except UsageError:
+            raise
         except CheckpointError as failure:
             found.findings.append(failure.finding)
     join_nodes(found.surveys)

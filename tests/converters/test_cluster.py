@@ -1,8 +1,8 @@
+import copyreg
 import os
 import signal
 import zipfile
 
-import distributed
 import pytest
 import torch
 
@@ -14,9 +14,15 @@ from tests.support.faults import flip
 
 @pytest.fixture(scope="module")
 def cluster():
+    reducers = copyreg.dispatch_table.copy()
+    import distributed
+
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **options) as running:
         yield running
+    # Importing distributed changes how every exception is pickled, which the other tests must not see.
+    copyreg.dispatch_table.clear()
+    copyreg.dispatch_table.update(reducers)
 
 
 @pytest.mark.parametrize("case", ["hf-zero3-w8-llama", "hf-zero2-w2-qwen2", "dcp-fsdp2-w3"])
@@ -39,7 +45,7 @@ def test_a_crc_is_checked_across_the_shards_that_share_its_storage(cluster, tmp_
 def test_a_worker_killed_midway_changes_no_byte(cluster, tmp_path):
     path = saved(tmp_path, {str(i): torch.rand(900, 1000).T for i in range(40)})
     convert(path, output=tmp_path / "local", max_shard_size="4MB")
-    with distributed.Client(cluster, set_as_default=False) as client:
+    with cluster.get_client() as client:
         victims = list(client.run(os.getpid).values())[:1]
     killed_with_work_left = []
 

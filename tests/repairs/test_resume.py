@@ -89,9 +89,10 @@ def test_an_evaluation_between_two_saves_can_be_the_best(tmp_path):
 
     repair(folder, log=tmp_path / "log", in_place=True)
 
-    assert true["best_global_step"] == 2
-    for name in ("best_global_step", "best_metric", "best_model_checkpoint"):
-        assert state_of(folder)[name] == pytest.approx(true[name], rel=1e-3), name
+    rebuilt = state_of(folder)
+    assert rebuilt["best_global_step"] == true["best_global_step"] == 2
+    assert rebuilt["best_model_checkpoint"] == true["best_model_checkpoint"]
+    assert rebuilt["best_metric"] == pytest.approx(true["best_metric"], rel=1e-3)
 
 
 def test_early_stopping_survives_a_crash_of_the_first_save_with_no_log(tmp_path):
