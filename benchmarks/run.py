@@ -4,6 +4,7 @@ Prints Markdown tables. FOLDER keeps the inputs between runs, and needs 55 GB of
 """
 
 import argparse
+import compileall
 import importlib.util
 import os
 import shutil
@@ -145,5 +146,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", action="append", choices=sections)
     arguments = parser.parse_args()
     os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo")
+    # pip compiles what it installs, the peers too, but not an editable package.
+    compileall.compile_dir(Path(__file__).parent.parent / "ckpt_doctor", quiet=1)
     for section in arguments.only or sections:
         getattr(Bench(arguments.folder, arguments.rounds), section)()

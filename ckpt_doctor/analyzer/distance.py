@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ckpt_doctor.core.casting import numbers
 from ckpt_doctor.core.reading import read_bands
 from ckpt_doctor.core.tensors import Tensor
 
@@ -46,19 +47,16 @@ def distance(a: Tensor, b: Tensor, tolerance: Tolerance, advance: Callable[[int]
     for left, right in zip(read_bands(a), read_bands(b), strict=True):
         for at in range(0, left.size, _SLICE):
             x, y = left[at : at + _SLICE], right[at : at + _SLICE]
-            places = np.flatnonzero(_bits(x) != _bits(y)) if a.dtype == b.dtype else np.arange(x.size)
+            places = np.flatnonzero(x != y) if a.dtype == b.dtype else np.arange(x.size)
             if not a.dtype.has_numbers:
                 found.count(places + (start + at))
             elif places.size:
                 with np.errstate(all="ignore"):
-                    _measure(found, x[places], y[places], places + (start + at), tolerance)
+                    values = numbers(x[places], a.dtype), numbers(y[places], b.dtype)
+                    _measure(found, *values, places + (start + at), tolerance)
         start += left.size
         advance(left.nbytes + right.nbytes)
     return found
-
-
-def _bits(values: Values) -> Values:
-    return values.view(f"u{values.itemsize}" if values.itemsize <= 8 else f"V{values.itemsize}")
 
 
 def _measure(found: Distance, a: Values, b: Values, places: Values, tolerance: Tolerance) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ckpt_doctor.core.casting import numbers
 from ckpt_doctor.core.reading import read_bands
 from ckpt_doctor.core.tensors import Tensor
 
@@ -22,11 +23,10 @@ class Statistics:
 def statistics(tensor: Tensor) -> Statistics:
     lowest, highest, mean, finite, nan, infinite = np.inf, -np.inf, 0.0, 0, 0, 0
     with np.errstate(all="ignore"):
-        for values in read_bands(tensor) if tensor.dtype.has_numbers else ():
+        for items in read_bands(tensor) if tensor.dtype.has_numbers else ():
+            values = numbers(items, tensor.dtype)
             if tensor.dtype.is_complex:
                 values = np.abs(values)
-            elif tensor.dtype.is_float and tensor.dtype.size < 4:
-                values = values.astype(np.float32)
             low, high = values.min(), values.max()
             if not (np.isfinite(low) and np.isfinite(high)):
                 nan, infinite = nan + int(np.isnan(values).sum()), infinite + int(np.isinf(values).sum())

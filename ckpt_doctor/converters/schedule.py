@@ -11,7 +11,9 @@ from ckpt_doctor.core.storages import Storage
 from ckpt_doctor.core.tensors import Box, Shape, Tensor
 
 TASK_BYTES = 16 << 20
-_TILE_BYTES = 4 << 20
+_TILE_BYTES = 6 << 20
+_WRITE_COST = 32
+"""How much longer a tile's rows are kept as written than as stored: a small write costs more than a small read."""
 _STRETCHES_PER_TASK = 4096
 _GAP_WORTH_READING = 1 << 16
 _WIDEST_ITEM = 16
@@ -132,9 +134,10 @@ def _tile_shape(tensor: Tensor, box: Box) -> Shape:
     """Keep long rows both as stored and as written: halve the other axes first, then the longer of those two."""
     extents = list(tensor.shape)
     moving = [axis for axis, size in enumerate(box.shape) if size > 1 and box.strides[axis]]
-    rows = {len(extents) - 1, min(moving, key=box.strides.__getitem__, default=len(extents) - 1)}
+    last = len(extents) - 1
+    rows = {last, min(moving, key=box.strides.__getitem__, default=last)}
     while prod(extents) * max(tensor.stored.size, tensor.dtype.size) > _TILE_BYTES:
         others = (axis for axis, size in enumerate(extents) if size > 1 and axis not in rows)
-        axis = next(others, max(sorted(rows), key=extents.__getitem__))
+        axis = next(others, max(sorted(rows), key=lambda axis: extents[axis] / (_WRITE_COST if axis == last else 1)))
         extents[axis] = -(-extents[axis] // 2)
     return tuple(extents)

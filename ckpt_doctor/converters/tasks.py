@@ -1,6 +1,7 @@
 """The units of streaming work, and doing one. Tasks are picklable, and doing one twice is harmless."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 ZIP_HEADER_ROOM = 1024
 _SMALL_WRITE = 1 << 16
+_WORTH_SENDING = 1 << 18
 
 
 class Copy(NamedTuple):
@@ -120,25 +122,24 @@ def _converted(data: memoryview, copy: Copy, big_endian: bool, done: Done) -> me
     from ckpt_doctor.core.casting import swap_bytes
 
     raw = np.frombuffer(data, np.uint8)
-    values = (swap_bytes(raw, copy.stored) if big_endian else raw).view(copy.stored.numpy)
-    return _cast_bytes(values, copy.dtype, copy.name, done)
+    items = (swap_bytes(raw, copy.stored) if big_endian else raw).view(copy.stored.opaque)
+    return _cast_bytes(items, copy.stored, copy.dtype, copy.name, done)
 
 
-def _cast_bytes(values: Any, dtype: DType, name: str, done: Done) -> memoryview:
+def _cast_bytes(items: Any, stored: DType, dtype: DType, name: str, done: Done) -> memoryview:
     from ckpt_doctor.core.casting import cast, overflowed
 
-    result = cast(values, dtype)
-    if result is not values and overflowed(values, result, dtype):
+    result = cast(items, stored, dtype)
+    if overflowed(items, result, stored, dtype):
         done.overflowed.append(name)
     return memoryview(result.view("u1").data)
 
 
 def _tile(task: Tile, writer: "_Writer", done: Done) -> None:
-    from ckpt_doctor.core.reading import read_region
+    from ckpt_doctor.core.reading import read_stored
 
     tensor, region = task.tensor, task.region
-    values = read_region(tensor.cast(tensor.stored), region).reshape(-1)
-    data = _cast_bytes(values, tensor.dtype, task.name, done)
+    data = _cast_bytes(read_stored(tensor, region).reshape(-1), tensor.stored, tensor.dtype, task.name, done)
     # The axes from the last partial one on are contiguous in the output.
     partial = max((axis for axis, size in enumerate(tensor.shape) if len(region[axis]) < size), default=0)
     offsets = [task.offset]
@@ -178,9 +179,12 @@ class _Writer:
             self._write(self._held_at, memoryview(held))
 
     def _write(self, offset: int, data: memoryview) -> None:
-        while data:
-            count = os.pwrite(self._descriptor, data, offset)
-            offset, data = offset + count, data[count:]
+        written = 0
+        while written < len(data):
+            written += os.pwrite(self._descriptor, data[written:], offset + written)
+        if written >= _WORTH_SENDING and sys.platform == "linux":
+            # This starts the write-back, so the disk works while we read instead of during the closing sync.
+            os.posix_fadvise(self._descriptor, offset, written, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1

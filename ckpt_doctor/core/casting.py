@@ -1,34 +1,77 @@
-"""Changing the dtype or byte order of values."""
+"""Changing the dtype or byte order of values.
 
+Values come and go as `DType.opaque` items. bfloat16 is handled by its bits, since importing ml_dtypes takes as long as
+casting a gigabyte.
+"""
+
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ckpt_doctor.core.dtypes import FLOAT16, DType
+from ckpt_doctor.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+
+_ITEMS_AT_ONCE = 1 << 18
+_BFLOAT16_NAN = 0x7FC0
 
 
-def cast(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
+def numbers(items: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """For computing with. Floats of 16 bits or fewer become float32, which is exact."""
+    if dtype == BFLOAT16:
+        wide = items.astype(np.uint32)
+        wide <<= 16
+        return wide.view(np.float32)
+    values = items.view(dtype.numpy)
+    return values.astype(np.float32) if dtype.is_float and dtype.size < 4 else values
+
+
+def cast(items: NDArray[Any], stored: DType, dtype: DType) -> NDArray[Any]:
     """Round as `Tensor.to` does: to nearest even, and through float32 on the way to 16 bits or fewer."""
-    if values.dtype == dtype.numpy:
-        return values
+    if stored == dtype:
+        return items
+    flat, result = items.reshape(-1), np.empty(items.size, dtype.opaque)
     with np.errstate(all="ignore"):
-        if dtype.is_float and dtype.size < 4:
-            values = values.astype(np.float32, copy=False)
-        return values.astype(dtype.numpy)
+        for start in range(0, flat.size, _ITEMS_AT_ONCE):
+            part = slice(start, start + _ITEMS_AT_ONCE)
+            values = numbers(flat[part], stored)
+            if dtype.size < 4:
+                values = values.astype(np.float32, copy=False)
+            if dtype == BFLOAT16:
+                _round_to_bfloat16(values, result[part])
+            else:
+                result[part].view(dtype.numpy)[...] = values
+    return result.reshape(items.shape)
 
 
-def overflowed(before: NDArray[Any], after: NDArray[Any], dtype: DType) -> bool:
+def _round_to_bfloat16(values: NDArray[np.float32], into: NDArray[np.uint16]) -> None:
+    # Just under half of the last place, or half if that place is odd, carries exactly when it should round up.
+    bits = values.view(np.uint32)
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded >>= 16
+    into[...] = rounded
+    if np.isnan(values.max()):
+        into[np.isnan(values)] = _BFLOAT16_NAN
+
+
+def overflowed(before: NDArray[Any], after: NDArray[Any], stored: DType, dtype: DType) -> bool:
     """Whether a cast to float32, bfloat16 or float16 turned a finite value into infinity."""
-    if not after.size or (before.itemsize < dtype.size and dtype != FLOAT16):
+    if stored == dtype or not after.size or (stored.size < dtype.size and dtype != FLOAT16):
         return False
     # Without their sign, floats are ordered as their bits are; integer maxima are many times faster.
-    infinity = int(np.array(np.inf, after.dtype).view(f"u{dtype.size}"))
-    sign = 1 << (8 * dtype.size - 1)
-    if after.view(f"i{dtype.size}").max() < infinity and after.view(f"u{dtype.size}").max() < sign | infinity:
+    infinity, sign = _infinity(dtype), 1 << (8 * dtype.size - 1)
+    if after.view(f"i{dtype.size}").max() < infinity and after.max() < sign | infinity:
         return False
     with np.errstate(all="ignore"):
-        return bool((np.isinf(after) & np.isfinite(before)).any())
+        return bool(np.isfinite(numbers(before[after & (sign - 1) == infinity], stored)).any())
+
+
+@cache
+def _infinity(dtype: DType) -> int:
+    return int(cast(np.array([np.inf], np.float32).view(np.uint32), FLOAT32, dtype)[0])
 
 
 def swap_bytes(data: NDArray[np.uint8], dtype: DType) -> NDArray[np.uint8]:

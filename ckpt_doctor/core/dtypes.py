@@ -1,6 +1,9 @@
 """torch's dtypes, and what safetensors and numpy call them."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 class DType(NamedTuple):
@@ -28,7 +31,12 @@ class DType(NamedTuple):
         return self.name == "complex128" or self.safetensors not in (None, "F4", "F6_E2M3", "F6_E3M2")
 
     @property
-    def numpy(self) -> Any:
+    def opaque(self) -> str:
+        """The numpy dtype that items are moved as. numpy copies integers fastest, and no NaN is touched."""
+        return f"u{self.size}" if self.size <= 8 else f"V{self.size}"
+
+    @property
+    def numpy(self) -> "np.dtype[Any]":
         """Dtypes that numpy cannot compute with travel as opaque items of the same size."""
         import numpy as np
 
@@ -37,7 +45,8 @@ class DType(NamedTuple):
         if self.name.startswith(("bfloat", "float8")):
             import ml_dtypes
 
-            return np.dtype(getattr(ml_dtypes, self.name))
+            scalar: type[np.generic] = getattr(ml_dtypes, self.name)
+            return np.dtype(scalar)
         return np.dtype(self.name)
 
 

@@ -16,7 +16,7 @@ def random_view(base, chance):
     sizes = [chance.choice([1, 2, 3, 7, 40, 900]) for _ in range(chance.randint(0, 4))]
     while torch.Size(sizes).numel() > 2_000_000:
         sizes.pop()
-    strides = [chance.choice([0, 1, 2, 5, 900, 1500, 9000]) for _ in sizes]
+    strides = [chance.choice([0, 1, 2, 5, 900, 1024, 9000, 16384]) for _ in sizes]
     reach = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
     if reach >= base.numel():
         return random_view(base, chance)
@@ -30,6 +30,8 @@ def test_random_views_of_a_storage_larger_than_a_task_equal_torchs(tmp_path, dty
     views |= {
         "most": base[3:],
         "transposed": base[1:].view(3000, 3000).T,
+        "transposed-power-of-two": base[: 1 << 23].view(4096, 2048).T,
+        "windows": base[:300_040].unfold(0, 300_000, 2),
         "permuted": base[1:].view(100, 300, 300).permute(2, 0, 1),
     }
 
