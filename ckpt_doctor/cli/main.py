@@ -1,6 +1,9 @@
 """The `ckpt-doctor` program: finds the command, and turns every failure into a message and an exit code."""
 
+import atexit
+import gc
 import io
+import os
 import sys
 from importlib import import_module
 from typing import Any
@@ -12,6 +15,10 @@ from ckpt_doctor.cli.output import fail
 from ckpt_doctor.core.findings import CheckpointError, UsageError, error
 
 COMMANDS = ("scan", "allowlist", "convert", "repair", "latest", "show", "diff")
+
+atexit.register(gc.freeze)  # Python's last search for cycles takes a tenth of a short run.
+# We multiply no matrices, and numpy's thread for each core of a login node can exceed its limits.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 class _Program(click.Group):

@@ -48,6 +48,10 @@ class Schedule:
                 self._tiled_bytes[box.storage] = self._tiled_bytes.get(box.storage, 0) + wanted
                 self._tiled_names[box.storage] = name
 
+    @property
+    def is_remote(self) -> bool:
+        return any(storage.source.is_remote for storage in (*self._copies, *self._tiled_bytes))
+
     def holder(self, storage: Storage) -> str:
         """A tensor that lies in the storage."""
         return self._copies[storage][0].name if storage in self._copies else self._tiled_names[storage]

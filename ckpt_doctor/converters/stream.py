@@ -1,5 +1,6 @@
 """Writes output files: runs the tasks, and holds their results against the stored CRCs."""
 
+import os
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -43,7 +44,7 @@ def write_outputs(
         schedule = Schedule((target, placement) for output, target in targets for placement in output.placements())
     streamed, written = Streamed(), 0
     running_crcs: dict[Storage, int] = {}
-    results = _locally(schedule, jobs or DEFAULT_JOBS) if dask is None else _on_cluster(schedule, jobs, dask)
+    results = _locally(schedule, jobs) if dask is None else _on_cluster(schedule, jobs, dask)
     with closing(results):  # Workers must have stopped before the stage is removed.
         for task, done in results:
             _check_crcs(task, done, running_crcs, schedule)
@@ -61,7 +62,9 @@ def write_outputs(
     return streamed
 
 
-def _locally(schedule: Schedule, jobs: int) -> Generator[tuple[Task, Done], None, None]:
+def _locally(schedule: Schedule, jobs: int | None) -> Generator[tuple[Task, Done], None, None]:
+    # With more threads than cores, some spin on the output file's lock while its holder waits for a core.
+    jobs = jobs or (DEFAULT_JOBS if schedule.is_remote else min(DEFAULT_JOBS, max(2, os.cpu_count() or 1)))
     tasks, to_perform = tee(schedule.tasks(jobs))
     with closing(in_threads(perform, to_perform, jobs)) as results:
         yield from zip(tasks, results, strict=True)
