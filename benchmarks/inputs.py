@@ -126,6 +126,7 @@ def one_huge_tensor(root: Path) -> None:
 
 WRITERS: dict[str, Callable[[Path], None]] = {
     "single": lambda root: torch.save(weights(), root / "pytorch_model.bin"),
+    "single-bf16": lambda root: torch.save({n: t.bfloat16() for n, t in weights().items()}, root / "pytorch_model.bin"),
     "transposed": lambda root: torch.save({n: t.t() for n, t in weights().items()}, root / "pytorch_model.bin"),
     "zero2": zero2,
     "zero3": zero3,

@@ -74,7 +74,8 @@ class Bench:
 
     def disk(self) -> None:
         def row(name: str, *flags: str) -> list[str]:
-            copy: Command = ["cp", "--reflink=never", self.input("single") / "pytorch_model.bin", self.out]
+            as_large_as_output = self.input("single-bf16" if flags else "single") / "pytorch_model.bin"
+            copy: Command = ["cp", "--reflink=never", as_large_as_output, self.out]
             commands = {"ours": self.convert(name, self.out, *flags), "cp": copy}
             costs = compare(commands, self.out, self.rounds)
             ours, reads = costs["ours"], f"{costs['ours'].read_mb:,.0f} MB in {costs['ours'].read_calls:,.0f}"

@@ -14,6 +14,8 @@ from ckpt_doctor.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 
 _ITEMS_AT_ONCE = 1 << 18
 _BFLOAT16_NAN = 0x7FC0
+_FLOAT16_OVERFLOW = 65520.0
+_FLOAT16_SMALLEST_NORMAL = 2.0**-14
 
 
 def numbers(items: NDArray[Any], dtype: DType) -> NDArray[Any]:
@@ -39,6 +41,8 @@ def cast(items: NDArray[Any], stored: DType, dtype: DType) -> NDArray[Any]:
                 values = values.astype(np.float32, copy=False)
             if dtype == BFLOAT16:
                 _round_to_bfloat16(values, result[part])
+            elif dtype == FLOAT16 and values.min() > -_FLOAT16_OVERFLOW and values.max() < _FLOAT16_OVERFLOW:
+                _round_to_float16(values, result[part])
             else:
                 result[part].view(dtype.numpy)[...] = values
     return result.reshape(items.shape)
@@ -55,6 +59,22 @@ def _round_to_bfloat16(values: NDArray[np.float32], into: NDArray[np.uint16]) ->
     into[...] = rounded
     if np.isnan(values.max()):
         into[np.isnan(values)] = _BFLOAT16_NAN
+
+
+def _round_to_float16(values: NDArray[np.float32], into: NDArray[np.uint16]) -> None:
+    """For values within float16's range. numpy's own cast goes value by value, and is slower than a disk."""
+    # Adding a power of two 13 binades up makes the processor round away the 13 bits that float16 lacks.
+    total = np.abs(values)
+    power = total.clip(_FLOAT16_SMALLEST_NORMAL, _FLOAT16_OVERFLOW).view(np.uint32)
+    power &= 0x7F800000
+    power += 13 << 23
+    total += power.view(np.float32)
+    # The total's low bits are now the significand. Its leading one carries into the exponent, rebiased here.
+    power >>= 13
+    power -= 126 << 10
+    power += total.view(np.uint32)
+    into[...] = power
+    into |= np.signbit(values) * np.uint16(0x8000)
 
 
 def overflowed(before: NDArray[Any], after: NDArray[Any], stored: DType, dtype: DType) -> bool:

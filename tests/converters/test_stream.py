@@ -49,6 +49,8 @@ def test_casts_round_as_torch_does(tmp_path, stored, to):
     ties = (halves[1:] + halves[:-1]) / 2
     tensors = {"noise": noise, "ties": torch.cat([ties, ties * (1 + 1e-12), ties * (1 + 2e-7)]).to(stored)}
     tensors["finite"] = tensors["ties"].double().nan_to_num(0, 0, 0).clamp(-400, 400).to(stored)
+    for name in ("noise", "ties"):
+        tensors[f"{name} within float16"] = tensors[name].double().nan_to_num(0).clamp(-65519, 65519).to(stored)
 
     found = converted(saved(tmp_path, tensors | {"count": torch.arange(3)}), dtype=to, allow_lossy=True)
 
