@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ckpt_doctor.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 
-_ITEMS_AT_ONCE = 1 << 18
+_ITEMS_AT_ONCE = 1 << 17  # Larger temporaries go back to the system when freed, and must be paged in again.
 _BFLOAT16_NAN = 0x7FC0
 _FLOAT16_OVERFLOW = 65520.0
 _FLOAT16_SMALLEST_NORMAL = 2.0**-14
@@ -73,8 +73,10 @@ def _round_to_float16(values: NDArray[np.float32], into: NDArray[np.uint16]) -> 
     power >>= 13
     power -= 126 << 10
     power += total.view(np.uint32)
+    sign = np.right_shift(values.view(np.uint32), 16, out=total.view(np.uint32))
+    sign &= 0x8000
+    power |= sign
     into[...] = power
-    into |= np.signbit(values) * np.uint16(0x8000)
 
 
 def overflowed(before: NDArray[Any], after: NDArray[Any], stored: DType, dtype: DType) -> bool:
