@@ -137,9 +137,8 @@ def _tiles(target: str, placement: Placement) -> Iterator[Tile]:
 def _tile_shape(tensor: Tensor, box: Box) -> Shape:
     """Keep long rows both as stored and as written: halve the other axes first, then the longer of those two."""
     extents = list(tensor.shape)
-    moving = [axis for axis, size in enumerate(box.shape) if size > 1 and box.strides[axis]]
     last = len(extents) - 1
-    rows = {last, min(moving, key=box.strides.__getitem__, default=last)}
+    rows = {last, *box.moving_axes[:1]}
     while prod(extents) * max(tensor.stored.size, tensor.dtype.size) > _TILE_BYTES:
         others = (axis for axis, size in enumerate(extents) if size > 1 and axis not in rows)
         axis = next(others, max(sorted(rows), key=lambda axis: extents[axis] / (_WRITE_COST if axis == last else 1)))

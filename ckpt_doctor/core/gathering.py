@@ -37,12 +37,6 @@ def gather(box: Box, dtype: DType, into: NDArray[Any]) -> None:
         _apply_signs(box, dtype, into)
 
 
-def _moving_axes(box: Box) -> list[int]:
-    """The smallest stride first."""
-    axes = (axis for axis, count in enumerate(box.shape) if count > 1 and box.strides[axis])
-    return sorted(axes, key=box.strides.__getitem__)
-
-
 def _slabs(box: Box, into: NDArray[Any]) -> Iterator[tuple[Box, NDArray[Any]]]:
     """Parts that fit the processor's cache, in the order of the storage."""
     row_items, outer = _rows(box, into.itemsize)
@@ -50,7 +44,7 @@ def _slabs(box: Box, into: NDArray[Any]) -> Iterator[tuple[Box, NDArray[Any]]]:
     if held <= BLOCK:
         yield box, into
         return
-    axis = _moving_axes(box)[-1]
+    axis = box.moving_axes[-1]
     step = max(1, box.shape[axis] // -(-held // BLOCK))
     for first in range(0, box.shape[axis], step):
         place = into[(slice(None),) * axis + (slice(first, first + step),)]
@@ -61,7 +55,7 @@ def _rows(box: Box, size: int) -> tuple[int, list[int]]:
     """The axes with small strides are read as one row, gaps included. Gives its items, and the other axes."""
     row_items = 1
     outer: list[int] = []
-    for axis in _moving_axes(box):
+    for axis in box.moving_axes:
         if outer or (box.strides[axis] - row_items) * size > _GAP_WORTH_READING:
             outer.insert(0, axis)
         else:
@@ -86,7 +80,7 @@ def _read(box: Box, dtype: DType, reader: Reader, begin: int, item: Any) -> NDAr
     for axis, stride in zip(outer, row_major(tuple(box.shape[axis] for axis in outer)), strict=True):
         strides[axis] = stride * row_bytes
     values = as_strided(rows.view(item), box.shape, strides, writeable=False)
-    axes = _moving_axes(box)
+    axes = box.moving_axes
     return _padded(values, axes[0]) if axes[1:] and strides[-1] % (4 * _CACHE_LINE) == 0 < strides[-1] else values
 
 

@@ -12,12 +12,12 @@ from ckpt_doctor.core.gathering import gather
 from ckpt_doctor.core.tensors import Box, Run, Shape, Tensor, cut_runs, row_major
 
 Region = tuple[range, ...]
-BAND_ITEMS = 1 << 19
+_BAND_ITEMS = 1 << 19
 
 
-def bands(shape: Shape, items: int = BAND_ITEMS) -> Iterator[Region]:
-    """Regions of at most `items` that cover the shape in row-major order, each contiguous in that order."""
-    extents, room = [], items
+def bands(shape: Shape) -> Iterator[Region]:
+    """Regions of bounded size that cover the shape in row-major order, each contiguous in that order."""
+    extents, room = [], _BAND_ITEMS
     for size in reversed(shape):
         extents.append(max(1, min(size, room)))
         room = room // size if 0 < size <= room else 1

@@ -42,6 +42,12 @@ class Box(NamedTuple):
             return 0
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
+    @property
+    def moving_axes(self) -> list[int]:
+        """Those along which the view moves through the storage, the smallest stride first."""
+        axes = (axis for axis, size in enumerate(self.shape) if size > 1 and self.strides[axis])
+        return sorted(axes, key=self.strides.__getitem__)
+
     def as_run(self, whole: Shape) -> Run | None:
         """The same piece as one run, if it is contiguous both in the storage and in a tensor of shape `whole`."""
         if self.conj or self.neg:
