@@ -23,8 +23,8 @@ if __name__ == "__main__":
         # In another process, so that torch's memory does not count against the fuzzer's limit.
         subprocess.run([sys.executable, "-c", WRITE_SEEDS, target, corpus], check=True)
     with atheris.instrument_imports(include=["ckpt_doctor"]):
-        import ckpt_doctor.converters.torch_writer
-        import ckpt_doctor.loaders.hub_shards  # noqa: F401
+        import ckpt_doctor.converters.writers.torch.file
+        import ckpt_doctor.loaders.layouts.hub_shards  # noqa: F401
         from ckpt_doctor import convert, repair, scan  # noqa: F401
         from fuzz.targets import TARGETS
     atheris.Setup([sys.argv[0], str(corpus), f"-artifact_prefix={corpus}-", "-timeout=20", *flags], TARGETS[target])

@@ -20,9 +20,9 @@ from torch import _weights_only_unpickler as unpickler
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from ckpt_doctor.analyzer.risk.spelling import TORCH_MODULES, TORCH_PAIRS
-from ckpt_doctor.analyzer.weights_only.releases import RELEASES
-from ckpt_doctor.analyzer.weights_only.verdict import ACCEPTED_OPCODES
+from ckpt_doctor.analyzer.safety.aliases import TORCH_MODULES, TORCH_PAIRS
+from ckpt_doctor.analyzer.safety.releases import RELEASES
+from ckpt_doctor.analyzer.safety.verdict.rules import ACCEPTED_OPCODES
 
 
 class Slotted:

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from ckpt_doctor.analyzer.checks.tags import check_latest, read_latest
+from ckpt_doctor.analyzer.checks.latest_file import check_latest, read_latest
 from ckpt_doctor.analyzer.checks.trainer import check_trainer_folder
 from ckpt_doctor.analyzer.consistency import load_checked
-from ckpt_doctor.analyzer.nodes import join_nodes
 from ckpt_doctor.core.findings import CheckpointError, Finding, Severity, error, misuse, refusal
-from ckpt_doctor.core.folders import Folder
+from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.text import command, listed
-from ckpt_doctor.loaders import names
-from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
-from ckpt_doctor.loaders.discovery import Candidate, Survey, survey
-from ckpt_doctor.loaders.formats import Files
+from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.multi_node import join_nodes
+from ckpt_doctor.loaders.discovery.survey import Candidate, Survey, survey
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
 
 _PREFERRED_NAMES = (
     *("model.safetensors", "adapter_model.safetensors", "diffusion_pytorch_model.safetensors"),
@@ -22,17 +22,17 @@ _PREFERRED_NAMES = (
 )
 
 
-def choose(paths: list[str], files: Files, request: Request) -> Checkpoint:
+def choose(paths: list[str], files: FileCache, choice: WeightChoice) -> Checkpoint:
     """Raises `CheckpointError` if there is no checkpoint or no telling which. One with faults is returned."""
     surveys = [survey(path) for path in paths]
     join_nodes(surveys)
-    return choose_among(surveys, files, request)
+    return choose_among(surveys, files, choice)
 
 
-def choose_among(surveys: list[Survey], files: Files, request: Request) -> Checkpoint:
-    if request.weights not in ("auto", "master", "module"):
-        raise misuse("--weights", f"it is {request.weights!r}", "give auto, master or module")
-    chooser = _Chooser(max(surveys, key=_leads), files, request)
+def choose_among(surveys: list[Survey], files: FileCache, choice: WeightChoice) -> Checkpoint:
+    if choice.weights not in ("auto", "master", "module"):
+        raise misuse("--weights", f"it is {choice.weights!r}", "give auto, master or module")
+    chooser = _Chooser(max(surveys, key=_leads), files, choice)
     checkpoint = chooser.choose()
     for other in surveys:
         if chooser.chosen[checkpoint] not in other.candidates:
@@ -40,8 +40,8 @@ def choose_among(surveys: list[Survey], files: Files, request: Request) -> Check
             help = "several PATHs must be the nodes' folders of one checkpoint; take others one at a time"
             raise refusal("ambiguous", other.path, message, help)
     is_deepspeed = any(candidate.layout == "deepspeed" for candidate in chooser.chosen.values())
-    if not is_deepspeed and (request.tag or request.weights == "master"):
-        flag = "--tag" if request.tag else "--weights master"
+    if not is_deepspeed and (choice.tag or choice.weights == "master"):
+        flag = "--tag" if choice.tag else "--weights master"
         message = f"{flag} needs DeepSpeed's shards, and none are here"
         raise refusal("no-weights", checkpoint.path, message, "leave it out")
     return checkpoint
@@ -57,8 +57,8 @@ def nothing_to_examine(path: str) -> Finding:
 
 
 class _Chooser:
-    def __init__(self, found: Survey, files: Files, request: Request) -> None:
-        self._survey, self._files, self._request = found, files, request
+    def __init__(self, found: Survey, files: FileCache, choice: WeightChoice) -> None:
+        self._survey, self._files, self._choice = found, files, choice
         self.chosen: dict[Checkpoint, Candidate] = {}
 
     def choose(self) -> Checkpoint:
@@ -91,7 +91,7 @@ class _Chooser:
                 yield child
 
     def _load(self, candidate: Candidate) -> Checkpoint:
-        checkpoint = load_checked(candidate, self._files, self._request)
+        checkpoint = load_checked(candidate, self._files, self._choice)
         self.chosen[checkpoint] = candidate
         return checkpoint
 
@@ -105,7 +105,7 @@ class _Chooser:
         if tags:
             return self._from_tags(folder, tags)
         # --tag and --weights master ask for shards, which a run's final model has none of.
-        if subfolders and (self._request.tag or self._request.weights == "master"):
+        if subfolders and (self._choice.tag or self._choice.weights == "master"):
             return self._among(folder, [], subfolders)
         if model := self._model_file(folder):
             _mention_subfolders(model, subfolders)
@@ -122,19 +122,19 @@ class _Chooser:
             return loose[0]
         _require_one(folder, [each.path for each in loose] + [child.path for child in subfolders])
         if loose:
-            loose[0].homes = loose[0].homes or [folder]
+            loose[0].model_folders = loose[0].model_folders or [folder]
             return loose[0]
         return self._in_folder(subfolders[0]) if subfolders else None
 
     def _from_shards(self, candidate: Candidate) -> Checkpoint:
-        tag = self._request.tag
+        tag = self._choice.tag
         if candidate.layout == "deepspeed" and tag not in (None, "latest", candidate.folders[0].name):
             message = f"the path is the tag {candidate.folders[0].name}, but --tag asks for {tag}"
             raise refusal("ambiguous", candidate.path, message, "give the folder above it, or leave out --tag")
         return self._load(candidate)
 
     def _from_tags(self, folder: Folder, tags: dict[str, Candidate]) -> Checkpoint:
-        asked = None if self._request.tag == "latest" else self._request.tag
+        asked = None if self._choice.tag == "latest" else self._choice.tag
         tag = asked.rstrip("/") if asked else read_latest(folder)
         if asked and tag not in tags:
             help = f"the tags are {listed(tags, 12)}"
@@ -150,7 +150,7 @@ class _Chooser:
             checkpoint = self._load(tags[tag])
         # ZeRO-3's only 16-bit copy is the gathered file beside the tags, and it belongs to the latest one.
         lacks_copy = checkpoint.kind == "deepspeed-zero3" and checkpoint.undecided and not checkpoint.faults
-        if lacks_copy and not self._request.key and not asked and (gathered := self._model_file(folder)):
+        if lacks_copy and not self._choice.key and not asked and (gathered := self._model_file(folder)):
             gathered.remarks.append(f"this is the 16-bit copy in {gathered.path}, not the fp32 masters")
             return gathered
         return checkpoint

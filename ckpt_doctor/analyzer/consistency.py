@@ -2,34 +2,34 @@
 
 from ckpt_doctor.analyzer.checks.expansion import require_proportionate
 from ckpt_doctor.analyzer.checks.hollow import check_hollow
-from ckpt_doctor.analyzer.checks.ranks import check_duplicates, check_inner_names, check_step_counters
 from ckpt_doctor.analyzer.checks.trainer import trainer_step
-from ckpt_doctor.analyzer.checks.zero import check_zero
 from ckpt_doctor.core.findings import CheckpointError, Finding
-from ckpt_doctor.core.tensors import Tensor
-from ckpt_doctor.core.trees import collector_paused
-from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
-from ckpt_doctor.loaders.dcp import DistributedCheckpoint
-from ckpt_doctor.loaders.deepspeed.checkpoint import ZeroCheckpoint
-from ckpt_doctor.loaders.discovery import Candidate
-from ckpt_doctor.loaders.formats import Files
-from ckpt_doctor.loaders.layouts import load_checkpoint
+from ckpt_doctor.core.tensors.recipes import Tensor
+from ckpt_doctor.core.values.descent import collector_paused
+from ckpt_doctor.loaders.discovery.survey import Candidate
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
+from ckpt_doctor.loaders.layouts.dcp.load import DistributedCheckpoint
+from ckpt_doctor.loaders.layouts.deepspeed.checks import check_zero
+from ckpt_doctor.loaders.layouts.deepspeed.records import ZeroCheckpoint
+from ckpt_doctor.loaders.layouts.rank_checks import check_duplicates, check_inner_names, check_step_counters
+from ckpt_doctor.loaders.layouts.registry import load_checkpoint
 
 
-def load_checked(candidate: Candidate, files: Files, request: Request) -> Checkpoint:
+def load_checked(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkpoint:
     with collector_paused():
-        checkpoint = load_checkpoint(candidate, files, request)
+        checkpoint = load_checkpoint(candidate, files, choice)
         try:
             if not checkpoint.faults:
                 _check(checkpoint, candidate, files)
         except CheckpointError as failure:
             checkpoint.faults.append(failure.finding)
-    if checkpoint.step is None and checkpoint.homes:
-        checkpoint.step = trainer_step(checkpoint.homes[0])
+    if checkpoint.step is None and checkpoint.model_folders:
+        checkpoint.step = trainer_step(checkpoint.model_folders[0])
     return checkpoint
 
 
-def _check(checkpoint: Checkpoint, candidate: Candidate, files: Files) -> None:
+def _check(checkpoint: Checkpoint, candidate: Candidate, files: FileCache) -> None:
     if candidate.layout in ("file", "hub-shards"):
         checkpoint.faults += check_hollow(checkpoint, files)
     else:

@@ -3,21 +3,21 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from ckpt_doctor.analyzer.checks.latest_file import check_latest
 from ckpt_doctor.analyzer.checks.secrets import check_secrets
-from ckpt_doctor.analyzer.checks.tags import check_latest
 from ckpt_doctor.analyzer.checks.trainer import check_trainer_folder
 from ckpt_doctor.analyzer.checks.zip_headers import check_zip_headers
 from ckpt_doctor.analyzer.choice import nothing_to_examine
 from ckpt_doctor.analyzer.consistency import load_checked
-from ckpt_doctor.analyzer.nodes import join_nodes
 from ckpt_doctor.core.findings import CheckpointError, Finding, UsageError, error, warning
 from ckpt_doctor.core.parallel import Progress
-from ckpt_doctor.loaders import names
-from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
-from ckpt_doctor.loaders.discovery import Candidate, Survey, survey
-from ckpt_doctor.loaders.file import File
-from ckpt_doctor.loaders.formats import Files
-from ckpt_doctor.loaders.layouts import load_files
+from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.multi_node import join_nodes
+from ckpt_doctor.loaders.discovery.survey import Candidate, Survey, survey
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
+from ckpt_doctor.loaders.layouts.registry import load_files
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Examination:
     findings: list[Finding] = field(default_factory=list)
 
 
-def examine(paths: list[str], files: Files, *, deep: bool = False, progress: Progress | None = None) -> Examination:
+def examine(paths: list[str], files: FileCache, *, deep: bool = False, progress: Progress | None = None) -> Examination:
     found = Examination()
     for path in dict.fromkeys(paths):
         try:
@@ -56,7 +56,7 @@ def examine(paths: list[str], files: Files, *, deep: bool = False, progress: Pro
     return found
 
 
-def files_at(paths: list[str], files: Files) -> list[File]:
+def files_at(paths: list[str], files: FileCache) -> list[File]:
     """Only the files, with no check across them. Raises `CheckpointError` for a path that has none."""
     loaded: dict[str, File] = {}
     for each in map(survey, paths):
@@ -74,7 +74,7 @@ def _asked_for(found: Survey, members: list[File]) -> list[File]:
     return [file for file in members if file.path == found.file.path] or members
 
 
-def _load_candidates(found: Examination, files: Files) -> dict[Candidate, list[File]]:
+def _load_candidates(found: Examination, files: FileCache) -> dict[Candidate, list[File]]:
     candidates = dict.fromkeys(candidate for each in found.surveys for candidate in each.candidates)
     files.load_all(source for c in candidates if c.layout == "file" for source in c.sources.values())
     members: dict[Candidate, list[File]] = {}
@@ -83,7 +83,7 @@ def _load_candidates(found: Examination, files: Files) -> dict[Candidate, list[F
             members[candidate] = load_files(candidate, files)
             if candidate.is_training_state or not members[candidate] or members[candidate][0].format == "unknown":
                 continue
-        checkpoint = load_checked(candidate, files, Request())
+        checkpoint = load_checked(candidate, files, WeightChoice())
         members[candidate] = checkpoint.files
         if _is_spare_index(candidate, checkpoint, candidates):
             message = "none of its shards is here, but the folder has the model in another form"
@@ -126,7 +126,7 @@ def _check_files(found: Examination) -> None:
             found.findings += [replace(finding, path=file.path) for finding in secrets[pickles]]
 
 
-def _check_folders(found: Survey, files: Files) -> Iterator[Finding]:
+def _check_folders(found: Survey, files: FileCache) -> Iterator[Finding]:
     tags = {folder: c for c in found.candidates if c.layout == "deepspeed" for folder in c.folders}
     for folder in found.folders:
         inside = {name: tags[child] for name, child in folder.folders.items() if child in tags}

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckpt_doctor.core.casting import numbers
-from ckpt_doctor.core.reading import read_bands
-from ckpt_doctor.core.tensors import Tensor
+from ckpt_doctor.core.tensors.casting import numbers
+from ckpt_doctor.core.tensors.reading import read_bands
+from ckpt_doctor.core.tensors.recipes import Tensor
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,17 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ckpt_doctor.analyzer.allowlist.code import python_code
-from ckpt_doctor.analyzer.allowlist.plan import make_plan
-from ckpt_doctor.analyzer.allowlist.shortfalls import is_covered, shortfalls
-from ckpt_doctor.analyzer.allowlist.verification import Verification, refuse_wildcards, verify_code
 from ckpt_doctor.analyzer.examination import files_at
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION, FileReport
-from ckpt_doctor.analyzer.weights_only.judge import Judge
-from ckpt_doctor.analyzer.weights_only.releases import choose_release
+from ckpt_doctor.analyzer.safety.allowlist.code import python_code
+from ckpt_doctor.analyzer.safety.allowlist.entries import choose_entries, is_covered, shortfalls
+from ckpt_doctor.analyzer.safety.allowlist.verification import Verification, refuse_wildcards, verify_code
+from ckpt_doctor.analyzer.safety.judge import Judge
+from ckpt_doctor.analyzer.safety.releases import choose_release
 from ckpt_doctor.core.findings import Finding, Severity, misuse
 from ckpt_doctor.core.limits import applying
-from ckpt_doctor.loaders.discovery import PathLike, as_paths
-from ckpt_doctor.loaders.formats import Files
+from ckpt_doctor.loaders.discovery.survey import PathLike, as_paths
+from ckpt_doctor.loaders.formats.detection import FileCache
 
 FORMATS = ("python", "context", "json")
 
@@ -64,9 +63,9 @@ def allowlist(
     trust = [trust] if isinstance(trust, str) else trust
     with applying(limits):
         release, torch_source, findings = choose_release(torch)
-        files = files_at(as_paths(paths), Files())
+        files = files_at(as_paths(paths), FileCache())
         judge = Judge(release, trust)
-        plan = make_plan(files, judge, stand_ins=stand_ins)
+        plan = choose_entries(files, judge, stand_ins=stand_ins)
         reports = [judge.judge(file)[0] for file in files]
         covered = {file: is_covered(file, plan, judge) for file in files}
         findings += [finding for file in files if not covered[file] for finding in shortfalls(file, plan, judge)]

@@ -8,17 +8,17 @@ from fractions import Fraction
 from pathlib import Path
 
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION
-from ckpt_doctor.converters.plan import DTYPE_FLAGS, Order, Plan, make_plan
+from ckpt_doctor.converters.plan import DTYPE_FLAGS, ConvertOptions, Plan, make_plan
 from ckpt_doctor.converters.selection import Selection
-from ckpt_doctor.converters.stream import Streamed, write_outputs
+from ckpt_doctor.converters.stream.run import Streamed, write_outputs
 from ckpt_doctor.core.findings import Finding, misuse, os_failure, warning
+from ckpt_doctor.core.io.staging import staged
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
-from ckpt_doctor.core.staging import staged
 from ckpt_doctor.core.text import listed
-from ckpt_doctor.core.trees import collector_paused
-from ckpt_doctor.loaders.checkpoint import Request, count_parameters
-from ckpt_doctor.loaders.discovery import PathLike, as_paths
+from ckpt_doctor.core.values.descent import collector_paused
+from ckpt_doctor.loaders.discovery.survey import PathLike, as_paths
+from ckpt_doctor.loaders.layouts.checkpoint import WeightChoice, count_parameters
 
 Strings = str | Sequence[str]
 
@@ -91,12 +91,12 @@ def convert(
         drop_tied=tied == "drop",
     )
     place = None if output is None else _local_path(output)
-    request = Request(key, tag, weights)
-    order = Order(as_paths(paths), to, place, request, selection, _size(max_shard_size), with_state, torch)
+    choice = WeightChoice(key, tag, weights)
+    options = ConvertOptions(as_paths(paths), to, place, choice, selection, _size(max_shard_size), with_state, torch)
     try:
         with applying(limits):
             with collector_paused():
-                plan = make_plan(order)
+                plan = make_plan(options)
             plan.commit.require_free(plan.checkpoint, force)
             if dry_run:
                 return _result(plan, None)

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ckpt_doctor.analyzer.latest import Skipped, newest_resumable
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION
+from ckpt_doctor.analyzer.resumable import Skipped, newest_resumable
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.limits import applying
-from ckpt_doctor.loaders.discovery import PathLike, locate
-from ckpt_doctor.loaders.formats import Files
+from ckpt_doctor.loaders.discovery.survey import PathLike, locate
+from ckpt_doctor.loaders.formats.detection import FileCache
 
 
 @dataclass(frozen=True)
@@ -29,4 +29,4 @@ def latest(run: PathLike = ".", *, limits: Mapping[str, int] | None = None) -> L
         if file is not None or folder is None:
             help = "give the folder that holds the run's checkpoints"
             raise refusal("not-a-checkpoint", file.path if file else os.fspath(run), "it is a file, not a run", help)
-        return LatestReport(SCHEMA_VERSION, *newest_resumable(folder, Files()))
+        return LatestReport(SCHEMA_VERSION, *newest_resumable(folder, FileCache()))

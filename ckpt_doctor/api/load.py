@@ -5,18 +5,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ckpt_doctor.analyzer.choice import choose
-from ckpt_doctor.backends.torch_objects import live
-from ckpt_doctor.backends.torch_tensors import REBUILT_BY, TorchTensors, import_torch
+from ckpt_doctor.backends.torch.objects import live
+from ckpt_doctor.backends.torch.tensors import REBUILT_BY, TorchTensors, import_torch
 from ckpt_doctor.core.findings import misuse, refusal
+from ckpt_doctor.core.io.spool import release_spools
 from ckpt_doctor.core.limits import applying
-from ckpt_doctor.core.spool import release_spools
-from ckpt_doctor.core.tensors import Tensor
+from ckpt_doctor.core.tensors.reading import CheckedReader
+from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import command
-from ckpt_doctor.core.verified import CheckedReader
-from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
 from ckpt_doctor.loaders.contents import contents
-from ckpt_doctor.loaders.discovery import PathLike, survey
-from ckpt_doctor.loaders.formats import Files
+from ckpt_doctor.loaders.discovery.survey import PathLike, survey
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
 
 
 def load(path: PathLike, *, limits: Mapping[str, int] | None = None) -> Any:
@@ -31,7 +31,7 @@ def load(path: PathLike, *, limits: Mapping[str, int] | None = None) -> Any:
     """
     with applying(limits):
         found = survey(os.fspath(path))
-        return live(contents(found, Files()), CheckedReader(), (found.file or found.folder or found).path)
+        return live(contents(found, FileCache()), CheckedReader(), (found.file or found.folder or found).path)
 
 
 def open_checkpoint(
@@ -52,7 +52,7 @@ def open_checkpoint(
     if framework not in ("numpy", "torch"):
         raise misuse("framework", f"{framework!r} is no framework", 'give "numpy" or "torch"')
     with applying(limits):
-        checkpoint = choose([os.fspath(path)], Files(), Request(key, tag, weights))
+        checkpoint = choose([os.fspath(path)], FileCache(), WeightChoice(key, tag, weights))
         checkpoint.require_weights()
     if framework == "torch":
         import_torch(checkpoint.path)

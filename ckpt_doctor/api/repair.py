@@ -5,24 +5,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ckpt_doctor.analyzer.examination import examine
-from ckpt_doctor.analyzer.latest import newest_resumable
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION
-from ckpt_doctor.analyzer.weights_only.releases import choose_release
+from ckpt_doctor.analyzer.resumable import newest_resumable
+from ckpt_doctor.analyzer.safety.releases import choose_release
 from ckpt_doctor.api.scan import scan
 from ckpt_doctor.core.findings import CheckpointError, Finding, Severity, misuse, refusal
-from ckpt_doctor.core.folders import Folder, LocalFolder
+from ckpt_doctor.core.io.folders import Folder, LocalFolder
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.core.text import command
-from ckpt_doctor.loaders.discovery import PathLike, locate
-from ckpt_doctor.loaders.formats import Files
-from ckpt_doctor.loaders.names import TRAINER_STATE
-from ckpt_doctor.loaders.trainer_fields import Version
-from ckpt_doctor.loaders.trainer_folder import TrainerFolder, checkpoints_in, named_step, parse_version
-from ckpt_doctor.loaders.training_log import TrainingLog, read_training_log
-from ckpt_doctor.repairs.copying import copy_file, copy_folder, place_of_copy
-from ckpt_doctor.repairs.cure import Case, Cure
-from ckpt_doctor.repairs.in_place import apply_in_place
+from ckpt_doctor.loaders.discovery.names import TRAINER_STATE
+from ckpt_doctor.loaders.discovery.survey import PathLike, locate
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.trainer.fields import Version
+from ckpt_doctor.loaders.trainer.folder import TrainerFolder, checkpoints_in, named_step, parse_version
+from ckpt_doctor.loaders.trainer.log import TrainingLog, read_training_log
+from ckpt_doctor.repairs.apply.in_place import apply_in_place
+from ckpt_doctor.repairs.apply.to_copy import copy_file, copy_folder, place_of_copy
+from ckpt_doctor.repairs.cure import Cure, RepairJob
 from ckpt_doctor.repairs.plan import plan
 
 
@@ -79,8 +79,8 @@ def repair(
         version, release = _version(transformers), choose_release(torch)[0]
         source = _local(os.fspath(path))
         copy = None if output is None else place_of_copy(source, os.path.expanduser(output))
-        files = Files()
-        case = Case(source, examine([source], files), files, release, _log(log), version, copy, allow_lossy)
+        files = FileCache()
+        case = RepairJob(source, examine([source], files), files, release, _log(log), version, copy, allow_lossy)
         cures = plan(case)
         if not (cures or case.examination.files):
             raise CheckpointError(case.examination.findings[0])
@@ -127,14 +127,14 @@ def _log(path: PathLike | None) -> TrainingLog | None:
     return log
 
 
-def _in_place_result(case: Case, cures: list[Cure]) -> str:
+def _in_place_result(case: RepairJob, cures: list[Cure]) -> str:
     new_name = next((cure.new_name for cure in cures if cure.new_name and cure.folder is case.folders[0]), "")
     if new_name and os.path.basename(case.path).startswith("tmp-"):
         return os.path.join(os.path.dirname(case.path), new_name)
     return case.path
 
 
-def _copied(case: Case, cures: list[Cure], progress: Progress | None) -> str | None:
+def _copied(case: RepairJob, cures: list[Cure], progress: Progress | None) -> str | None:
     file = case.examination.surveys[0].file
     if case.output and file:
         copy_file(file, cures, case.output, progress)
@@ -150,7 +150,7 @@ def _report(cure: Cure, status: str, backups: list[str]) -> CureReport:
 def _whole(path: str) -> str | None:
     """The result itself if Trainer can resume from it, else the newest such checkpoint in it or beside it."""
     folder = LocalFolder(path if os.path.isdir(path) else os.path.dirname(path) or ".")
-    files = Files()
+    files = FileCache()
     runs: list[Folder] = [folder] if TrainerFolder(folder, files).is_checkpoint or checkpoints_in(folder) else []
     if named_step(folder.name) is not None and folder.parent:
         runs.append(folder.parent)

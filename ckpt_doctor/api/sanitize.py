@@ -9,9 +9,9 @@ from collections.abc import Mapping, Set
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from ckpt_doctor.converters.sanitizer import sanitized
+from ckpt_doctor.analyzer.sanitizer import sanitized
 from ckpt_doctor.core.findings import misuse
-from ckpt_doctor.core.values import Instance, Symbol, Value
+from ckpt_doctor.core.values.tree import Instance, Symbol, Value
 
 
 def sanitize(obj: Any, *, in_place: bool = False) -> Any:

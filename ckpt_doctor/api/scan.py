@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from ckpt_doctor.analyzer.examination import examine
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION, CheckpointReport, ScanReport
-from ckpt_doctor.analyzer.weights_only.judge import Judge
-from ckpt_doctor.analyzer.weights_only.releases import choose_release
+from ckpt_doctor.analyzer.safety.judge import Judge
+from ckpt_doctor.analyzer.safety.releases import choose_release
 from ckpt_doctor.core.findings import Finding, Severity
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
-from ckpt_doctor.loaders.checkpoint import Checkpoint
-from ckpt_doctor.loaders.discovery import PathLike, as_paths
-from ckpt_doctor.loaders.formats import Files
-from ckpt_doctor.loaders.weights import take_weights
+from ckpt_doctor.loaders.discovery.survey import PathLike, as_paths
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+from ckpt_doctor.loaders.layouts.state_dicts import take_weights
 
 
 def scan(
@@ -34,7 +34,7 @@ def scan(
     """
     with applying(limits):
         release, torch_source, findings = choose_release(torch)
-        found = examine(as_paths(paths), Files(), deep=deep, progress=progress)
+        found = examine(as_paths(paths), FileCache(), deep=deep, progress=progress)
         judge = Judge(release, [trust] if isinstance(trust, str) else trust)
         judged = [judge.judge(file) for file in found.files]
         choices = [choice for checkpoint in found.checkpoints if (choice := _choice(checkpoint))]

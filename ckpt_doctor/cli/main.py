@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from ckpt_doctor import __version__
-from ckpt_doctor.cli.output import fail
+from ckpt_doctor.cli.render.terminal import fail
 from ckpt_doctor.core.findings import CheckpointError, UsageError, error
 
 COMMANDS = ("scan", "allowlist", "convert", "repair", "latest", "show", "diff")
@@ -29,7 +29,7 @@ class _Program(click.Group):
         """Imports only the command that runs: imports are most of the time that a scan takes."""
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(import_module(f"ckpt_doctor.cli.{cmd_name}"), cmd_name)
+        command: click.Command = getattr(import_module(f"ckpt_doctor.cli.commands.{cmd_name}"), cmd_name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -2,7 +2,7 @@
 
 import click
 
-from ckpt_doctor.cli.output import WANTS_JSON
+from ckpt_doctor.cli.render.terminal import WANTS_JSON
 from ckpt_doctor.core.limits import DEFAULTS
 
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckpt_doctor.converters.destination import Destination
-from ckpt_doctor.converters.outputs import OutputFile
+from ckpt_doctor.converters.writers.base import OutputFile
 from ckpt_doctor.core.findings import refusal
-from ckpt_doctor.core.folders import LocalFolder
-from ckpt_doctor.core.sources import LocalFile
-from ckpt_doctor.core.staging import Stage
+from ckpt_doctor.core.io.folders import LocalFolder
+from ckpt_doctor.core.io.sources import LocalFile
+from ckpt_doctor.core.io.staging import Stage
 from ckpt_doctor.core.text import listed
-from ckpt_doctor.loaders import names
-from ckpt_doctor.loaders.checkpoint import Checkpoint
-from ckpt_doctor.loaders.hub_shards import load_index
-from ckpt_doctor.loaders.saved_state import MANIFEST, STATE, TENSORS_SUFFIX, TREE_SUFFIX, read_manifest
+from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+from ckpt_doctor.loaders.layouts.hub_shards import load_index
+from ckpt_doctor.loaders.saved_state.reader import MANIFEST, STATE, TENSORS_SUFFIX, TREE_SUFFIX, read_manifest
 
 _MANIFEST = f"{STATE}/{MANIFEST}"
 _ELSEWHERE = "choose another output with -o"
@@ -57,7 +57,7 @@ class Commit:
     def _inputs(self, checkpoint: Checkpoint) -> set[str]:
         sources = [file.source for file in checkpoint.files]
         if len(sources) > 1 or not self.destination.is_file:  # A lone file's output may replace its earlier self.
-            sources += [source for home in checkpoint.homes for source in home.files.values()]
+            sources += [source for home in checkpoint.model_folders for source in home.files.values()]
         return {os.path.realpath(source.path) for source in sources if not source.is_remote}
 
     def _old_weights(self) -> list[str]:

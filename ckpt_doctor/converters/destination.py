@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckpt_doctor.core.findings import misuse
-from ckpt_doctor.loaders import names
-from ckpt_doctor.loaders.checkpoint import Checkpoint
+from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
 _SUFFIXES = {"safetensors": (".safetensors",), "torch": (".pt", ".pth", ".bin", ".ckpt")}
 _NEVER_A_FOLDER = (*_SUFFIXES["safetensors"], *_SUFFIXES["torch"], ".json", ".safetensor", ".gguf", ".onnx")
@@ -39,7 +39,7 @@ def default_folder(path: str, checkpoint: Checkpoint, to: str) -> Destination:
         last = checkpoint.path.partition("?")[0].rstrip("/").rpartition("/")[2]
         return Destination(Path(f"{to}-{_stem(last)}"), is_file=False)
     given = Path(os.path.abspath(os.path.expanduser(path)))
-    if given.is_file() and len(checkpoint.files) == 1 and not checkpoint.homes:
+    if given.is_file() and len(checkpoint.files) == 1 and not checkpoint.model_folders:
         return Destination(Path(f"{to}-{_stem(given.name)}"), is_file=False)
     folder = given if given.is_dir() else given.parent
     name, run = f"{to}-{folder.name}", _run_folder(folder.resolve(), checkpoint)
@@ -49,8 +49,10 @@ def default_folder(path: str, checkpoint: Checkpoint, to: str) -> Destination:
 
 def _run_folder(folder: Path, checkpoint: Checkpoint) -> Path:
     """The outermost folder that the training run owns."""
-    homes = [home for home in checkpoint.homes if "latest" in home.files or names.STEP_FOLDER.fullmatch(home.name)]
-    outer = min([folder, *(Path(home.identity) for home in homes)], key=lambda each: len(each.parts))
+    model_folders = [
+        home for home in checkpoint.model_folders if "latest" in home.files or names.STEP_FOLDER.fullmatch(home.name)
+    ]
+    outer = min([folder, *(Path(home.identity) for home in model_folders)], key=lambda each: len(each.parts))
     return outer.parent if names.STEP_FOLDER.fullmatch(outer.name) and "checkpoint" in outer.name else outer
 
 

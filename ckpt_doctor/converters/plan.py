@@ -5,38 +5,38 @@ from pathlib import Path
 
 from ckpt_doctor.analyzer.checks.expansion import require_proportionate
 from ckpt_doctor.analyzer.choice import choose
-from ckpt_doctor.analyzer.weights_only.releases import choose_release
+from ckpt_doctor.analyzer.safety.releases import choose_release
 from ckpt_doctor.converters.commit import Commit
+from ckpt_doctor.converters.companions import main_dtype, model_files
 from ckpt_doctor.converters.destination import Destination, chosen, default_file, default_folder
-from ckpt_doctor.converters.model_files import main_dtype, model_files
-from ckpt_doctor.converters.outputs import OutputFile
-from ckpt_doctor.converters.safetensors_writer import SafetensorsFile
 from ckpt_doctor.converters.selection import Selected, Selection, require_fit, select
-from ckpt_doctor.converters.shards import sharded
 from ckpt_doctor.converters.trainer_files import sanitized_file, trainer_files
-from ckpt_doctor.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from ckpt_doctor.converters.writers.base import OutputFile
+from ckpt_doctor.converters.writers.safetensors import SafetensorsFile
+from ckpt_doctor.converters.writers.sharding import sharded
 from ckpt_doctor.core.findings import CheckpointError, Finding, misuse
-from ckpt_doctor.core.tensors import AnyTensor, SpecialTensor, Tensor
+from ckpt_doctor.core.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from ckpt_doctor.core.tensors.recipes import AnyTensor, SpecialTensor, Tensor
 from ckpt_doctor.core.text import command
-from ckpt_doctor.core.values import Ordered, Value, walk
-from ckpt_doctor.loaders import names
-from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
-from ckpt_doctor.loaders.discovery import locate
-from ckpt_doctor.loaders.formats import Files
-from ckpt_doctor.loaders.saved_state import load_saved_state, read_manifest
+from ckpt_doctor.core.values.tree import Ordered, Value, walk
+from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.survey import locate
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
+from ckpt_doctor.loaders.saved_state.reader import load_saved_state, read_manifest
 
 DTYPE_FLAGS = {"fp32": FLOAT32, "bf16": BFLOAT16, "fp16": FLOAT16}
 _STEMS = {"safetensors": ("model", ".safetensors"), "torch": ("pytorch_model", ".bin")}
 
 
 @dataclass(frozen=True)
-class Order:
+class ConvertOptions:
     """What the user asked for."""
 
     paths: list[str]
     to: str
     output: Path | None
-    request: Request
+    choice: WeightChoice
     selection: Selection
     max_shard_size: int | None
     with_state: bool
@@ -44,7 +44,7 @@ class Order:
 
     @property
     def takes_everything(self) -> bool:
-        return self.request.key is None and self.selection == Selection() and self.max_shard_size is None
+        return self.choice.key is None and self.selection == Selection() and self.max_shard_size is None
 
 
 @dataclass
@@ -64,63 +64,67 @@ class Plan:
         return Commit(self.destination, self.outputs, self.weights_name)
 
 
-def make_plan(order: Order) -> Plan:
-    files = Files()
-    if order.to == "torch" and order.takes_everything and (restoring := _plan_restoring(order, files)):
+def make_plan(options: ConvertOptions) -> Plan:
+    files = FileCache()
+    if options.to == "torch" and options.takes_everything and (restoring := _plan_restoring(options, files)):
         return restoring
-    checkpoint = choose(order.paths, files, order.request)
-    plan = Plan(checkpoint, _destination(order, checkpoint), remarks=list(checkpoint.remarks))
+    checkpoint = choose(options.paths, files, options.choice)
+    plan = Plan(checkpoint, _destination(options, checkpoint), remarks=list(checkpoint.remarks))
     if plan.destination.is_file and plan.destination.path.suffix == ".json":
         plan.outputs.append(sanitized_file(checkpoint.files[0], plan.destination.path.name))
         return plan
     plan.findings = [*checkpoint.findings, *(finding for file in checkpoint.files for finding in file.findings)]
-    if order.to == "torch" and order.takes_everything and _is_lone_file(order, checkpoint, "torch", "pickle"):
-        _add_rewritten(plan, order)
+    if options.to == "torch" and options.takes_everything and _is_lone_file(options, checkpoint, "torch", "pickle"):
+        _add_rewritten(plan, options)
     else:
-        _add_weights(plan, order, files)
+        _add_weights(plan, options, files)
     if not plan.destination.is_file:
         _add_companions(plan, files)
     return plan
 
 
-def _is_lone_file(order: Order, checkpoint: Checkpoint, *kinds: str) -> bool:
-    return checkpoint.kind in kinds and locate(order.paths[0])[1] is not None
+def _is_lone_file(options: ConvertOptions, checkpoint: Checkpoint, *kinds: str) -> bool:
+    return checkpoint.kind in kinds and locate(options.paths[0])[1] is not None
 
 
-def _destination(order: Order, checkpoint: Checkpoint) -> Destination:
+def _destination(options: ConvertOptions, checkpoint: Checkpoint) -> Destination:
     is_state = checkpoint.kind == "trainer-state"
-    if order.output and order.output.suffix == ".json" and (is_state or checkpoint.path.endswith(names.TRAINING_ARGS)):
-        return Destination(order.output, is_file=True)
+    if (
+        options.output
+        and options.output.suffix == ".json"
+        and (is_state or checkpoint.path.endswith(names.TRAINING_ARGS))
+    ):
+        return Destination(options.output, is_file=True)
     if is_state:
         raise misuse("-o", "a Trainer state is written as one JSON file", "name it, as in -o state.json")
-    if order.output:
-        destination = chosen(order.output, order.to)
-        if destination.is_file and order.with_state:
+    if options.output:
+        destination = chosen(options.output, options.to)
+        if destination.is_file and options.with_state:
             raise misuse("-o", "--with-state writes several files", "give a folder")
         return destination
-    is_one_file = not order.with_state and order.max_shard_size is None
-    if is_one_file and _is_lone_file(order, checkpoint, "torch", "pickle", "torchscript"):
-        return default_file(checkpoint, order.to)
-    return default_folder(order.paths[0], checkpoint, order.to)
+    is_one_file = not options.with_state and options.max_shard_size is None
+    if is_one_file and _is_lone_file(options, checkpoint, "torch", "pickle", "torchscript"):
+        return default_file(checkpoint, options.to)
+    return default_folder(options.paths[0], checkpoint, options.to)
 
 
-def _torch_file(plan: Plan, order: Order, name: str, root: Value) -> OutputFile:
-    from ckpt_doctor.converters.torch_writer import TorchFile
+def _torch_file(plan: Plan, options: ConvertOptions, name: str, root: Value) -> OutputFile:
+    from ckpt_doctor.converters.writers.torch.file import TorchFile
 
-    release, _, warnings = choose_release(order.torch)
+    release, _, warnings = choose_release(options.torch)
     file = TorchFile(name, root, release, plan.checkpoint.path)
     plan.changes += file.changes
     plan.findings += warnings
     return file
 
 
-def _add_rewritten(plan: Plan, order: Order) -> None:
+def _add_rewritten(plan: Plan, options: ConvertOptions) -> None:
     """Everything in one torch file, not only its weights."""
     (file,) = plan.checkpoint.files
     if file.errors:
         raise CheckpointError(file.errors[0])
     name = plan.destination.path.name if plan.destination.is_file else file.source.name
-    plan.outputs.append(_torch_file(plan, order, name, file.root))
+    plan.outputs.append(_torch_file(plan, options, name, file.root))
     require_proportionate(plan.outputs[0].size, [file], file.path)
     plan.tensors = _tensors_in(file.root)
     plan.findings += plan.checkpoint.faults
@@ -130,17 +134,17 @@ def _tensors_in(root: Value) -> dict[str, AnyTensor]:
     return {name: value for name, value in walk(root) if isinstance(value, (Tensor, SpecialTensor))}
 
 
-def _add_weights(plan: Plan, order: Order, files: Files) -> None:
+def _add_weights(plan: Plan, options: ConvertOptions, files: FileCache) -> None:
     checkpoint = plan.checkpoint
-    if not _is_state_only(order, checkpoint):
+    if not _is_state_only(options, checkpoint):
         checkpoint.require_weights()
-        selected = select(checkpoint, order.selection)
+        selected = select(checkpoint, options.selection)
         plan.tensors = selected.tensors
-        plan.remarks += selected.remarks + _size_hint(plan, order)
+        plan.remarks += selected.remarks + _size_hint(plan, options)
         plan.left_out = selected.left_out + checkpoint.left_out
-        plan.outputs += _weight_files(plan, order, selected)
-    if order.with_state:
-        from ckpt_doctor.converters.state_files import state_files
+        plan.outputs += _weight_files(plan, options, selected)
+    if options.with_state:
+        from ckpt_doctor.converters.saved_state.writer import state_files
 
         written = {name: tensor for name, tensor in plan.tensors.items() if isinstance(tensor, Tensor)}
         outputs, remarks = state_files(checkpoint, files, written)
@@ -149,17 +153,17 @@ def _add_weights(plan: Plan, order: Order, files: Files) -> None:
         plan.left_out = []
 
 
-def _is_state_only(order: Order, checkpoint: Checkpoint) -> bool:
+def _is_state_only(options: ConvertOptions, checkpoint: Checkpoint) -> bool:
     """With the state, a file needs no weights, and its several sets are all kept."""
-    if not order.with_state or order.request.key or checkpoint.faults or checkpoint.state is None:
+    if not options.with_state or options.choice.key or checkpoint.faults or checkpoint.state is None:
         return False
     return checkpoint.undecided is not None and checkpoint.undecided.code in ("no-weights", "ambiguous")
 
 
-def _weights_name(plan: Plan, order: Order, selected: Selected) -> str:
+def _weights_name(plan: Plan, options: ConvertOptions, selected: Selected) -> str:
     if plan.destination.is_file:
         return plan.destination.path.name
-    stem, suffix = _STEMS[order.to]
+    stem, suffix = _STEMS[options.to]
     if selected.is_adapter:
         return f"adapter_model{suffix}"
     if plan.checkpoint.files[0].source.name.startswith("diffusion_pytorch_model"):
@@ -167,66 +171,72 @@ def _weights_name(plan: Plan, order: Order, selected: Selected) -> str:
     return stem + suffix
 
 
-def _weight_files(plan: Plan, order: Order, selected: Selected) -> list[OutputFile]:
+def _weight_files(plan: Plan, options: ConvertOptions, selected: Selected) -> list[OutputFile]:
     checkpoint, destination = plan.checkpoint, plan.destination
-    plan.weights_name = _weights_name(plan, order, selected)
+    plan.weights_name = _weights_name(plan, options, selected)
     lacks_data = any(isinstance(each, SpecialTensor) and each.kind == "unsaved" for each in selected.tensors.values())
-    if order.to == "safetensors" or lacks_data:
+    if options.to == "safetensors" or lacks_data:
         require_fit(selected, checkpoint.path)
     metadata = (checkpoint.files[0].metadata if len(checkpoint.files) == 1 else {}) | selected.dropped_ties
 
     def make(name: str, tensors: dict[str, Value]) -> OutputFile:
-        if order.to == "torch":
-            return _torch_file(plan, order, name, Ordered(tensors))
+        if options.to == "torch":
+            return _torch_file(plan, options, name, Ordered(tensors))
         return SafetensorsFile(name, tensors, metadata)
 
     # PEFT reads no shards.
-    outputs = sharded(plan.weights_name, selected.tensors, None if selected.is_adapter else order.max_shard_size, make)
+    outputs = sharded(
+        plan.weights_name, selected.tensors, None if selected.is_adapter else options.max_shard_size, make
+    )
     if destination.is_file and len(outputs) > 1:
         raise misuse("-o", f"--max-shard-size asks for {len(outputs) - 1} files", "give a folder")
     return outputs
 
 
-def _size_hint(plan: Plan, order: Order) -> list[str]:
+def _size_hint(plan: Plan, options: ConvertOptions) -> list[str]:
     trained, written = plan.checkpoint.training_dtype, main_dtype(plan.tensors)
-    if order.selection.dtype or written != FLOAT32 or trained not in (BFLOAT16, FLOAT16):
+    if options.selection.dtype or written != FLOAT32 or trained not in (BFLOAT16, FLOAT16):
         return []
     flag = next(flag for flag, dtype in DTYPE_FLAGS.items() if dtype == trained)
     hint = f"these are the fp32 masters of a run in {flag}; for half the size"
-    if len(order.paths) > 1 or order.with_state or not order.takes_everything:
+    if len(options.paths) > 1 or options.with_state or not options.takes_everything:
         return [f"{hint}, add --dtype {flag}"]  # A command of ours would lack the other paths and flags.
-    return [f"{hint}: {command('convert', plan.checkpoint.path, '--to', order.to, '--dtype', flag)}"]
+    return [f"{hint}: {command('convert', plan.checkpoint.path, '--to', options.to, '--dtype', flag)}"]
 
 
-def _add_companions(plan: Plan, files: Files) -> None:
+def _add_companions(plan: Plan, files: FileCache) -> None:
     """The config, the tokenizer and Trainer's files, unless the output goes into their own folder."""
-    homes = plan.checkpoint.homes
-    if any(home.identity == str(plan.destination.path.resolve()) for home in homes):
+    model_folders = plan.checkpoint.model_folders
+    if any(home.identity == str(plan.destination.path.resolve()) for home in model_folders):
         return
-    plan.outputs += model_files(homes, main_dtype(plan.tensors), plan.findings)
-    if first := next((home for home in homes if home.files.keys() & {names.TRAINER_STATE, names.TRAINING_ARGS}), None):
+    plan.outputs += model_files(model_folders, main_dtype(plan.tensors), plan.findings)
+    if first := next(
+        (home for home in model_folders if home.files.keys() & {names.TRAINER_STATE, names.TRAINING_ARGS}), None
+    ):
         outputs, findings = trainer_files(first, files)
         plan.outputs += outputs
         plan.findings += findings
     if plan.weights_name and not any(output.name.startswith("state/") for output in plan.outputs):
-        plan.left_out += [name for home in homes for name in home.files if _is_resume_state(name)]
+        plan.left_out += [name for home in model_folders for name in home.files if _is_resume_state(name)]
 
 
 def _is_resume_state(name: str) -> bool:
     return bool(names.STATE_FILE.fullmatch(name)) and name != names.TRAINING_ARGS
 
 
-def _plan_restoring(order: Order, files: Files) -> Plan | None:
+def _plan_restoring(options: ConvertOptions, files: FileCache) -> Plan | None:
     """The output of `--with-state`, back as the files that it was made from."""
-    folder, file = locate(order.paths[0])
-    if folder is None or file is not None or len(order.paths) > 1 or read_manifest(folder) is None:
+    folder, file = locate(options.paths[0])
+    if folder is None or file is not None or len(options.paths) > 1 or read_manifest(folder) is None:
         return None
-    from ckpt_doctor.converters.restore import restored_files
+    from ckpt_doctor.converters.saved_state.restore import restored_files
 
-    release, _, warnings = choose_release(order.torch)
+    release, _, warnings = choose_release(options.torch)
     outputs, changes = restored_files(folder, files, release) or ([], [])
-    checkpoint = Checkpoint(folder.path, "saved-state", "saved state", homes=[folder])
-    destination = chosen(order.output, "torch") if order.output else default_folder(folder.path, checkpoint, "torch")
+    checkpoint = Checkpoint(folder.path, "saved-state", "saved state", model_folders=[folder])
+    destination = (
+        chosen(options.output, "torch") if options.output else default_folder(folder.path, checkpoint, "torch")
+    )
     if destination.is_file:
         if len(outputs) != 1:
             raise misuse("-o", f"the saved state is of {len(outputs)} files", "give a folder")

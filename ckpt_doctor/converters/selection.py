@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
-from ckpt_doctor.converters.peft_names import adapter_names
-from ckpt_doctor.core.dtypes import FLOAT4_PAIR, DType
 from ckpt_doctor.core.findings import refusal
-from ckpt_doctor.core.tensors import AnyTensor, Tensor
+from ckpt_doctor.core.tensors.dtypes import FLOAT4_PAIR, DType
+from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.text import command, counted, listed, quote
-from ckpt_doctor.loaders.checkpoint import Checkpoint, find_aliases
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, find_aliases
+from ckpt_doctor.loaders.layouts.peft import adapter_names
 
 _WRAPPERS = ("module.", "_orig_mod.", "_forward_module.")
 _SURROGATE = re.compile("[\ud800-\udfff]")

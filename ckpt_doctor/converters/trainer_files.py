@@ -5,19 +5,19 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from ckpt_doctor.converters.outputs import SmallFile
-from ckpt_doctor.converters.sanitizer import sanitized
+from ckpt_doctor.analyzer.sanitizer import sanitized
+from ckpt_doctor.converters.writers.base import SmallFile
 from ckpt_doctor.core.findings import CheckpointError, Finding, refusal
-from ckpt_doctor.core.folders import Folder
-from ckpt_doctor.core.values import Instance
-from ckpt_doctor.loaders.file import File
-from ckpt_doctor.loaders.formats import Files
-from ckpt_doctor.loaders.names import TRAINER_STATE, TRAINING_ARGS
-from ckpt_doctor.loaders.trainer_fields import FIELDS, is_number, quoted_numbers, wrong_fields
-from ckpt_doctor.loaders.trainer_state import load_trainer_state
+from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.values.tree import Instance
+from ckpt_doctor.loaders.discovery.names import TRAINER_STATE, TRAINING_ARGS
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.trainer.fields import FIELDS, is_number, quoted_numbers, wrong_fields
+from ckpt_doctor.loaders.trainer.state import load_trainer_state
 
 
-def trainer_files(home: Folder, files: Files) -> tuple[list[SmallFile], list[Finding]]:
+def trainer_files(home: Folder, files: FileCache) -> tuple[list[SmallFile], list[Finding]]:
     """Those of the two that can be had, and why the others cannot."""
     written, findings = [], []
     wanted = ((TRAINER_STATE, load_trainer_state, TRAINER_STATE), (TRAINING_ARGS, files.load, "training_args.json"))

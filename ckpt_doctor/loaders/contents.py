@@ -3,21 +3,21 @@
 from collections.abc import Iterator
 
 from ckpt_doctor.core.findings import CheckpointError, Severity, refusal
-from ckpt_doctor.core.folders import Folder
-from ckpt_doctor.core.values import Value
-from ckpt_doctor.loaders import names
-from ckpt_doctor.loaders.checkpoint import Checkpoint, Request
-from ckpt_doctor.loaders.discovery import Candidate, Survey
-from ckpt_doctor.loaders.file import File
-from ckpt_doctor.loaders.formats import Files
-from ckpt_doctor.loaders.layouts import load_checkpoint
-from ckpt_doctor.loaders.saved_state import load_saved_state
-from ckpt_doctor.loaders.trainer_state import load_trainer_state
+from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.values.tree import Value
+from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.survey import Candidate, Survey
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
+from ckpt_doctor.loaders.layouts.registry import load_checkpoint
+from ckpt_doctor.loaders.saved_state.reader import load_saved_state
+from ckpt_doctor.loaders.trainer.state import load_trainer_state
 
 _JOINED_LAYOUTS = ("hub-shards", "dcp")
 
 
-def contents(found: Survey, files: Files) -> Value:
+def contents(found: Survey, files: FileCache) -> Value:
     """A file's root, or a dict by relative name. Raises `CheckpointError` if any of it is damaged."""
     if found.file is not None:
         [candidate] = found.candidates
@@ -46,9 +46,9 @@ def whole_root(file: File) -> Value:
     return root
 
 
-def joined_root(candidate: Candidate, files: Files) -> Value:
+def joined_root(candidate: Candidate, files: FileCache) -> Value:
     """What Hub shards or a distributed checkpoint hold together."""
-    checkpoint = load_checkpoint(candidate, files, Request())
+    checkpoint = load_checkpoint(candidate, files, WeightChoice())
     if candidate.layout == "dcp":
         return whole_state(checkpoint)
     checkpoint.require_weights()
@@ -65,7 +65,7 @@ def whole_state(checkpoint: Checkpoint) -> Value:
     return checkpoint.state
 
 
-def _entries(top: Folder, candidates: list[Candidate], files: Files) -> Iterator[tuple[str, Value]]:
+def _entries(top: Folder, candidates: list[Candidate], files: FileCache) -> Iterator[tuple[str, Value]]:
     def relative(path: str) -> str:
         return "." if path == top.path else path.removeprefix(top.join(""))
 

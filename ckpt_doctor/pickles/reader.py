@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ckpt_doctor.core.findings import CheckpointError, corrupt, error
 from ckpt_doctor.core.limits import limit, over_limit
-from ckpt_doctor.core.trees import collector_paused
+from ckpt_doctor.core.values.descent import collector_paused
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Pickle, Python2Text, Set, Tampering
 
 

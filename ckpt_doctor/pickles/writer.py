@@ -9,7 +9,7 @@ import struct
 from collections.abc import Hashable, Iterable
 
 from ckpt_doctor.core.findings import refusal
-from ckpt_doctor.core.trees import Descent, descend
+from ckpt_doctor.core.values.descent import Descent, descend
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Set
 
 _SMALL_TUPLES = (op.EMPTY_TUPLE, op.TUPLE1, op.TUPLE2, op.TUPLE3)
@@ -18,7 +18,7 @@ _ENCODE = Global("_codecs", "encode")
 
 def write_pickle(root: Node, path: str) -> bytes:
     """What is shared or cyclic stays so. `path` is for messages."""
-    writer = _Writer(path)
+    writer = _PickleWriter(path)
     descend(writer.each([root]), path)
     return bytes(writer.data + op.STOP)
 
@@ -31,7 +31,7 @@ def _long_size(number: int) -> int:
     return (~number if number < 0 else number).bit_length() // 8 + 1
 
 
-class _Writer:
+class _PickleWriter:
     def __init__(self, path: str) -> None:
         self.data = bytearray(op.PROTO + b"\2")
         self._path = path

@@ -4,13 +4,13 @@ import os
 from dataclasses import dataclass, field
 
 from ckpt_doctor.analyzer.examination import Examination
-from ckpt_doctor.analyzer.weights_only.releases import Release
-from ckpt_doctor.converters.outputs import OutputFile
+from ckpt_doctor.analyzer.safety.releases import Release
+from ckpt_doctor.converters.writers.base import OutputFile
 from ckpt_doctor.core.findings import Finding, Severity
-from ckpt_doctor.core.folders import Folder
-from ckpt_doctor.loaders.formats import Files
-from ckpt_doctor.loaders.trainer_fields import Version
-from ckpt_doctor.loaders.training_log import TrainingLog
+from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.trainer.fields import Version
+from ckpt_doctor.loaders.trainer.log import TrainingLog
 
 
 @dataclass(eq=False, repr=False)
@@ -40,12 +40,12 @@ class Cure:
 
 
 @dataclass(eq=False, repr=False)
-class Case:
+class RepairJob:
     """The path under repair, what was found in it, and what the user gave."""
 
     path: str
     examination: Examination
-    files: Files
+    files: FileCache
     release: Release
     log: TrainingLog | None
     transformers: Version | None

@@ -10,7 +10,7 @@ from typing import Any
 from ckpt_doctor.api.sanitize import sanitize
 from ckpt_doctor.api.scan import scan
 from ckpt_doctor.core.findings import CheckpointError, Finding, Severity
-from ckpt_doctor.core.staging import staged
+from ckpt_doctor.core.io.staging import staged
 from ckpt_doctor.core.text import printable
 
 logger = logging.getLogger("ckpt_doctor")

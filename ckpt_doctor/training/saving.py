@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckpt_doctor.core.dtypes import DTYPES
 from ckpt_doctor.core.findings import misuse, refusal
-from ckpt_doctor.core.staging import staged
+from ckpt_doctor.core.io.staging import staged
+from ckpt_doctor.core.tensors.dtypes import DTYPES
 from ckpt_doctor.core.text import listed
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -41,7 +41,7 @@ def save_model(
     """
     import torch.distributed as distributed
 
-    from ckpt_doctor.training.gathering import gather_weights
+    from ckpt_doctor.training.live_weights import gather_weights
 
     file = Path(path)
     if file.suffix not in (".safetensors", *_TORCH_SUFFIXES):

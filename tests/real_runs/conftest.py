@@ -4,8 +4,8 @@ from functools import cache
 import pytest
 
 from ckpt_doctor import CheckpointError, convert, scan
-from tests.scenarios.catalog import SCENARIOS
 from tests.support.live_weights import read_weights
+from tests.support.scenarios.catalog import SCENARIOS
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,8 @@ from peft import PeftModel, get_peft_model_state_dict
 from transformers import AutoModelForCausalLM
 
 from ckpt_doctor import scan
-from tests.scenarios.catalog import ADAPTERS, FSDP, MODEL_PARALLEL, WHOLE_MODELS, ZERO
 from tests.support.live_weights import assert_same_weights
+from tests.support.scenarios.catalog import ADAPTERS, FSDP, MODEL_PARALLEL, WHOLE_MODELS, ZERO
 from tests.support.trainer_runs import tiny_llama
 
 _NO_DAMAGE = {"needs-allowlist", "needs-rewrite", "tokens-not-counted"}

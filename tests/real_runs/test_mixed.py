@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from ckpt_doctor import CheckpointError, save_model, scan
-from tests.scenarios.fsdp import as_hub_parts, hsdp, save_sharded
-from tests.scenarios.model_parallel import save_tensor_parallel
 from tests.support.ranks import run_ranks
+from tests.support.scenarios.fsdp import as_hub_parts, hsdp, save_sharded
+from tests.support.scenarios.model_parallel import save_tensor_parallel
 
 
 def _only(folder, glob):

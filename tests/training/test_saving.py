@@ -11,11 +11,11 @@ from safetensors import safe_open
 from torch import nn
 
 from ckpt_doctor import CheckpointError, save_model
-from tests.scenarios.trainer import with_lora
 from tests.support.cases import contents
 from tests.support.deepspeed_runs import Awkward, batch, start_engine, take_steps
 from tests.support.live_weights import assert_same_weights, live_weights, read_weights
 from tests.support.ranks import run_ranks
+from tests.support.scenarios.trainer import with_lora
 from tests.support.trainer_runs import tiny_llama
 
 

@@ -7,13 +7,13 @@ from zlib_ng.zlib_ng import crc32
 from ckpt_doctor.analyzer.checks.expansion import require_proportionate
 from ckpt_doctor.analyzer.statistics import statistics
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, warning
+from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.parallel import DEFAULT_JOBS, Progress, in_threads
-from ckpt_doctor.core.storages import Storage
-from ckpt_doctor.core.tensors import Tensor
+from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import counted, listed
-from ckpt_doctor.core.values import walk
-from ckpt_doctor.loaders.checkpoint import Checkpoint, find_aliases
-from ckpt_doctor.loaders.file import File
+from ckpt_doctor.core.values.tree import walk
+from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, find_aliases
 
 
 def check_deeply(

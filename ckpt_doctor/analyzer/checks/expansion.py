@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ckpt_doctor.core.limits import limit, over_limit
 from ckpt_doctor.core.text import human_bytes
-from ckpt_doctor.loaders.file import File
+from ckpt_doctor.loaders.formats.file import File
 
 _ALWAYS_HARMLESS = 16_000_000
 

@@ -4,21 +4,21 @@ import re
 from collections.abc import Iterator
 
 from ckpt_doctor.core.findings import Finding, error
-from ckpt_doctor.core.folders import Folder
+from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.text import command, listed
-from ckpt_doctor.loaders import names
-from ckpt_doctor.loaders.checkpoint import Checkpoint
-from ckpt_doctor.loaders.deepspeed.ranks import read_each
-from ckpt_doctor.loaders.deepspeed.records import ModelStates
-from ckpt_doctor.loaders.formats import Files
+from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+from ckpt_doctor.loaders.layouts.deepspeed.ranks import read_each
+from ckpt_doctor.loaders.layouts.deepspeed.records import ModelStates
 
 _ADAPTER_NAME = re.compile(r"(\.lora_[A-Za-z_]+)\.[^.]+")
 
 
-def check_hollow(checkpoint: Checkpoint, files: Files) -> Iterator[Finding]:
+def check_hollow(checkpoint: Checkpoint, files: FileCache) -> Iterator[Finding]:
     if checkpoint.undecided and checkpoint.undecided.code == "unsupported-layout":
         return  # Its weights were set aside, not found empty.
-    home = checkpoint.homes[0] if checkpoint.homes else None
+    home = checkpoint.model_folders[0] if checkpoint.model_folders else None
     model = _model_states_beside(home, files) if home else None
     reason = _placeholders(checkpoint) or (_contradiction(checkpoint, model) if model else None)
     if reason is None:
@@ -36,7 +36,7 @@ def _placeholders(checkpoint: Checkpoint) -> str | None:
     shapes = [tensor.shape for name, tensor in checkpoint.weights.items() if name.endswith(".weight")]
     if (empty := shapes.count((0,))) > 1:
         return f"{empty:,} weights have shape [0]: they are ZeRO-3's placeholders, saved without gathering"
-    if not checkpoint.homes:  # Under any other name, these two can be meant.
+    if not checkpoint.model_folders:  # Under any other name, these two can be meant.
         return None
     if not checkpoint.weights and not checkpoint.left_out and not checkpoint.key:
         return "it holds no tensors, as when a model or adapter is saved under ZeRO-3 without gathering"
@@ -45,7 +45,7 @@ def _placeholders(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def _model_states_beside(home: Folder, files: Files) -> ModelStates | None:
+def _model_states_beside(home: Folder, files: FileCache) -> ModelStates | None:
     for name, tag in reversed(home.folders.items()):
         source = next((file for name, file in tag.files.items() if names.ZERO_MODEL.fullmatch(name)), None)
         if source is not None and not names.is_ignored_folder(name):

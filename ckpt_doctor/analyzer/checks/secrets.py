@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from ckpt_doctor.core.findings import Finding, warning
 from ckpt_doctor.core.text import command, listed
-from ckpt_doctor.core.values import walk
-from ckpt_doctor.loaders.file import File
+from ckpt_doctor.core.values.tree import walk
+from ckpt_doctor.loaders.formats.file import File
 
 _SECRET_TEXT = re.compile(r"\b(?:hf_|api_org_)[A-Za-z0-9]{30,}|--hub[_-]token[= ]\w|://[^\s/:@]{1,200}:[^\s/@]{1,500}@")
 _SECRET_NAME = re.compile(r"(?:\A|[._-])(?:token|api_?key|secret|secret_key|access_key|password)\Z", re.IGNORECASE)

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from ckpt_doctor.core.findings import Finding, error, warning
-from ckpt_doctor.core.folders import Folder
+from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.text import command
-from ckpt_doctor.core.values import walk
-from ckpt_doctor.loaders.formats import Files
-from ckpt_doctor.loaders.names import TRAINER_STATE
-from ckpt_doctor.loaders.trainer_fields import Version, is_of_older_release
-from ckpt_doctor.loaders.trainer_folder import (
+from ckpt_doctor.core.values.tree import walk
+from ckpt_doctor.loaders.discovery.names import TRAINER_STATE
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.trainer.fields import Version, is_of_older_release
+from ckpt_doctor.loaders.trainer.folder import (
     CHECKPOINT_FOLDER,
     INCOMPLETE_MARK,
     SCHEDULER,
@@ -21,10 +21,10 @@ _WEIGHTS = "the weights file"
 
 
 def trainer_step(folder: Folder) -> int | None:
-    return TrainerFolder(folder, Files()).step
+    return TrainerFolder(folder, FileCache()).step
 
 
-def check_trainer_folder(folder: Folder, files: Files) -> Iterator[Finding]:
+def check_trainer_folder(folder: Folder, files: FileCache) -> Iterator[Finding]:
     trainer = TrainerFolder(folder, files)
     yield from _check_finished(trainer)
     if trainer.is_checkpoint:

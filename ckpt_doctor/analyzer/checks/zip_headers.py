@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ckpt_doctor.core.findings import CheckpointError, Finding
-from ckpt_doctor.loaders.file import File
+from ckpt_doctor.loaders.formats.file import File
 
 
 def check_zip_headers(file: File) -> Iterator[Finding]:

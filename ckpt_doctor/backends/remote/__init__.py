@@ -4,8 +4,8 @@ from importlib.util import find_spec
 
 from ckpt_doctor.backends.remote.errors import UNESCAPED_LOGIN, translating, without_secrets
 from ckpt_doctor.core.findings import misuse, refusal
-from ckpt_doctor.core.folders import Folder
-from ckpt_doctor.core.sources import Source
+from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.text import listed
 
 

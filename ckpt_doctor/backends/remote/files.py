@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, closing
 
 from ckpt_doctor.backends.remote.errors import translating
 from ckpt_doctor.core.findings import refusal
-from ckpt_doctor.core.folders import Folder
-from ckpt_doctor.core.sources import Reader, Source, changed
+from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.io.sources import Reader, Source, changed
 
 Chunks = Generator[bytes, None, None]
 _BLOCK = 1 << 16

@@ -10,8 +10,8 @@ from ckpt_doctor.backends.remote.errors import status_failure, without_secrets
 from ckpt_doctor.backends.remote.files import RemoteFile, RemoteFolder
 from ckpt_doctor.backends.remote.web import CHUNK, Answer, WebFile
 from ckpt_doctor.core.findings import misuse
-from ckpt_doctor.core.folders import Folder
-from ckpt_doctor.core.sources import Source
+from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.io.sources import Source
 
 _HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 _REPOSITORY = r"(?:(?P<type>model|dataset|space)s/)?(?P<repository>[\w.-]+/[\w.-]+?)(?:\.git)?"

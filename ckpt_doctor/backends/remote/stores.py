@@ -6,8 +6,8 @@ from typing import Any
 from ckpt_doctor.backends.remote.errors import without_secrets
 from ckpt_doctor.backends.remote.files import Chunks, RemoteFile, RemoteFolder
 from ckpt_doctor.core.findings import misuse
-from ckpt_doctor.core.folders import Folder
-from ckpt_doctor.core.sources import Source, changed
+from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.io.sources import Source, changed
 
 _LONGEST_REQUEST = 8 << 20
 _VERSION_FIELDS = ("ETag", "etag", "generation", "xet_hash", "mtime")

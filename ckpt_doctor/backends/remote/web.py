@@ -19,7 +19,7 @@ from urllib3 import Retry
 from ckpt_doctor.backends.remote.errors import status_failure, without_secrets
 from ckpt_doctor.backends.remote.files import Chunks, RemoteFile
 from ckpt_doctor.core.findings import CheckpointError, refusal
-from ckpt_doctor.core.sources import changed
+from ckpt_doctor.core.io.sources import changed
 from ckpt_doctor.core.text import human_bytes
 
 CHUNK = 1 << 17

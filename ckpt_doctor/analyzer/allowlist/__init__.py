@@ -1,1 +1,0 @@
-"""The smallest safe allowlist for a set of files, and the Python that registers it."""

@@ -1,0 +1,1 @@
+"""Whether torch loads a pickle, and whether it would be safe to."""

@@ -1,0 +1,1 @@
+"""The code that makes `torch.load` accept a file."""

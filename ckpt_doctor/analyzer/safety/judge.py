@@ -1,0 +1,177 @@
+"""A file's verdict and the risk of its names, as a report and findings."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+from ckpt_doctor.analyzer.report import FileReport, GlobalReport
+from ckpt_doctor.analyzer.safety.calls import GETATTR, LOAD_FROM_BYTES
+from ckpt_doctor.analyzer.safety.releases import RELEASES, Release
+from ckpt_doctor.analyzer.safety.risk.assessment import Assessment, Risk, Use
+from ckpt_doctor.analyzer.safety.risk.known import known
+from ckpt_doctor.analyzer.safety.verdict.demands import Demands
+from ckpt_doctor.analyzer.safety.verdict.rules import (
+    LOADS,
+    NEEDS_ALLOWLIST,
+    NEEDS_REWRITE,
+    UNDETERMINED,
+    UNREADABLE,
+    Verdict,
+    verdict_of,
+)
+from ckpt_doctor.analyzer.safety.verdict.sparse import SPARSE, has_stray_indices
+from ckpt_doctor.core.findings import Finding, corrupt, error, warning
+from ckpt_doctor.core.text import command, counted, listed, quote
+from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.pickles.nodes import Global, Pickle
+
+_NO_PICKLE = ("safetensors", "shard-index", "trainer-state")
+DCP_FORMATS = ("dcp-metadata", "dcp-data")
+_UNNOTICED_BY_TORCH = ("checksum-mismatch",)
+_NOT_READ_TO_THE_END = ("over-limit", "undetermined")
+
+
+class PickleFacts:
+    """What follows from a file's pickles alone. Rank files that repeat a pickle share one."""
+
+    def __init__(self, format: str, pickles: tuple[Pickle, ...], release: Release) -> None:
+        self.format, self.pickles, self.release = format, pickles, release
+
+    @cached_property
+    def demands(self) -> Demands:
+        return Demands(self.pickles)
+
+    @cached_property
+    def assessment(self) -> Assessment:
+        assessment = Assessment(self.pickles, self.release)
+        for name, use in assessment.uses.items():
+            # These are classes of the archive's own code, which Python never imports.
+            if self.format == "torchscript" and name.module.partition(".")[0] == "__torch__":
+                use.risk = Risk.KNOWN if use.risk is Risk.UNKNOWN else use.risk
+        return assessment
+
+    @cached_property
+    def uses(self) -> dict[str, Use]:
+        """By name. Of two globals that print alike, the riskier counts."""
+        by_risk = sorted(self.assessment.uses.items(), key=lambda item: (str(item[0]), item[1].risk))
+        return {str(name): use for name, use in by_risk}
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        verdict = verdict_of(self.format, self.demands, self.release)
+        if verdict.name == LOADS and (odd := [name for name, use in self.uses.items() if use.risk]):
+            return Verdict(UNDETERMINED, f"it uses {listed(odd, 2)} in a way that torch.save does not")
+        return verdict
+
+    @cached_property
+    def upgrade(self) -> str:
+        """Words on a later release that would do better."""
+        later = [each for each in RELEASES if each.version > self.release.version]
+        verdicts = {each.name: verdict_of(self.format, self.demands, each).name for each in later}
+        for wanted, words in ((LOADS, "loads it as it is"), (NEEDS_ALLOWLIST, "needs only an allowlist")):
+            if wanted != self.verdict.name and (first := next((k for k, v in verdicts.items() if v == wanted), None)):
+                return f"; torch {first} {words}"
+        return ""
+
+    @cached_property
+    def globals(self) -> list[GlobalReport]:
+        return [
+            GlobalReport(name, allowed, str(use.risk), use.implicit, [] if allowed and not use.risk else use.where)
+            for name, use in self.uses.items()
+            for allowed in [self.release.allows(name)]
+        ]
+
+
+class Judge:
+    def __init__(self, release: Release, trust: Sequence[str] = ()) -> None:
+        self.release, self._trust = release, trust
+        self._cases: dict[tuple[str, tuple[Pickle, ...]], PickleFacts] = {}
+
+    def judge(self, file: File) -> tuple[FileReport, list[Finding]]:
+        case, verdict = self.case(file), self.verdict(file)
+        needs = sorted({str(name) for name in verdict.needs})
+        report = FileReport(file.path, file.format, verdict.name, needs, case.globals, file.source.size)
+        return report, [*self.risk_findings(file), *self.verdict_findings(file, verdict)]
+
+    def case(self, file: File) -> PickleFacts:
+        key = file.format, tuple(file.pickles)
+        if key not in self._cases:
+            self._cases[key] = PickleFacts(*key, self.release)
+        return self._cases[key]
+
+    def verdict(self, file: File) -> Verdict:
+        faults = {finding.code for finding in file.errors}.difference(_UNNOTICED_BY_TORCH)
+        if faults:
+            return Verdict(UNDETERMINED if faults.issubset(_NOT_READ_TO_THE_END) else UNREADABLE)
+        if file.format in _NO_PICKLE:
+            return Verdict(LOADS)
+        if file.format in DCP_FORMATS:
+            return Verdict(NEEDS_REWRITE)
+        if file.torch_refuses:
+            return Verdict(NEEDS_REWRITE, file.torch_refuses)
+        if self.release.goes_by_safetensors_suffix and file.source.name.endswith(".safetensors"):
+            return Verdict(NEEDS_REWRITE, "it is a pickle, but torch goes by its suffix and reads it as safetensors")
+        case = self.case(file)
+        if self.release.validates_sparse_indices and SPARSE in case.demands.names and has_stray_indices(file):
+            return Verdict(UNREADABLE, "a sparse tensor has indices outside its shape")
+        return case.verdict
+
+    def trusts(self, name: str, case: PickleFacts) -> bool:
+        """getattr is also trusted if all that it fetches is, or comes from a trusted class of the user's."""
+        fetched = [lookup for lookup in case.assessment.lookups if not lookup.is_known] if name == str(GETATTR) else []
+        return self._matches(name) or (
+            bool(fetched)
+            and all(
+                self._matches(str(lookup.result)) or (not known(lookup.owner) and self._matches(str(lookup.owner)))
+                for lookup in fetched
+            )
+        )
+
+    def _matches(self, name: str) -> bool:
+        return any(name == pattern or fnmatchcase(name, pattern) for pattern in self._trust)
+
+    def risk_findings(self, file: File) -> Iterator[Finding]:
+        case = self.case(file)
+        risky = {name: use for name, use in case.uses.items() if use.risk}
+        weights = f"take the weights without running anything: {command('convert', file.path, '--to', 'safetensors')}"
+        if dangerous := {name: use for name, use in risky.items() if use.risk is Risk.DANGEROUS}:
+            message = f"loading it without restrictions is dangerous: {_named(dangerous)}"
+            yield error("dangerous-global", file.path, message, f"do not load or allowlist it; {weights}")
+        if unknown := {k: use for k, use in risky.items() if k not in dangerous and not self.trusts(k, case)}:
+            message = f"it uses {counted(len(unknown), 'global')} not known to be harmless: {_named(unknown)}"
+            help = f"name any whose code you know, as in --trust {quote(next(iter(unknown))[:200])}; or {weights}"
+            yield error("unknown-global", file.path, message, help)
+
+    def verdict_findings(self, file: File, verdict: Verdict) -> Iterator[Finding]:
+        case, torch = self.case(file), self.release.name
+        rewrite = rewrite_help(file.path, self.release)
+        if verdict.name == NEEDS_ALLOWLIST:
+            are_known = not any(case.uses[str(name)].risk for name in verdict.needs)
+            count = len({str(name) for name in verdict.needs})
+            familiar = f", {'' if count == 1 else 'both ' if count == 2 else 'all '}well known" if are_known else ""
+            message = f"weights_only=True refuses {counted(count, 'global')}{familiar}{case.upgrade}"
+            help = f"print the code to put before torch.load: {command('allowlist', file.path, '--torch', torch)}"
+            if any(_is_never_allowed(name, case) for name in verdict.needs):
+                help = f"no allowlist for it is safe; {rewrite}"
+            yield warning("needs-allowlist", file.path, message, help)
+        elif verdict.name == NEEDS_REWRITE and verdict.reason:
+            upgrade = case.upgrade if verdict is case.verdict else ""
+            message = f"no allowlist makes torch {torch} load it: {verdict.reason}{upgrade}"
+            yield warning("needs-rewrite", file.path, message, rewrite)
+        elif verdict.name == UNREADABLE and verdict.reason:
+            yield corrupt(file.path, verdict.reason).finding
+        elif verdict.name == UNDETERMINED and verdict.reason:
+            message = f"only running it would show whether torch {torch} loads it: {verdict.reason}"
+            yield error("undetermined", file.path, message, rewrite)
+
+
+def rewrite_help(path: str, release: Release) -> str:
+    return f"write a copy that loads as it is: {command('convert', path, '--to', 'torch', '--torch', release.name)}"
+
+
+def _is_never_allowed(name: Global, case: PickleFacts) -> bool:
+    return name == LOAD_FROM_BYTES or case.uses[str(name)].risk is Risk.DANGEROUS
+
+
+def _named(uses: dict[str, Use]) -> str:
+    return listed((f"{name[:100]} ({use.reason})" if use.reason else name for name, use in uses.items()), 3)

@@ -1,0 +1,24 @@
+"""The classes and functions that ordinary checkpoints name: what each is, and how it is normally pickled."""
+
+from functools import lru_cache
+
+from ckpt_doctor.analyzer.safety.aliases import importable
+from ckpt_doctor.analyzer.safety.risk.known import libraries, python, pytorch
+from ckpt_doctor.analyzer.safety.risk.known.entry import Known
+from ckpt_doctor.pickles.nodes import Global
+
+ENTRIES = (*python.ENTRIES, *pytorch.ENTRIES, *libraries.ENTRIES)
+
+
+def known(name: Global) -> Known | None:
+    today = importable(name)
+    if libraries.is_model_config(today):
+        return libraries.MODEL_CONFIG
+    return _known_in(today.module).get(today.name)
+
+
+@lru_cache(maxsize=1024)
+def _known_in(module: str) -> dict[str, Known]:
+    """Only the rows that mention the module are parsed: a file names a handful of the table's thousand names."""
+    rows = (entry for entry in ENTRIES if f"{module}:" in entry.names or f"{module}|" in entry.names)
+    return {name: entry for entry in rows for home, name in entry.members() if home == module}

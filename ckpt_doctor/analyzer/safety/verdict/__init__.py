@@ -1,0 +1,1 @@
+"""What `torch.load(weights_only=True)` does with a pickle."""

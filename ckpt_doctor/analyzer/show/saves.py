@@ -1,0 +1,114 @@
+"""The saves in a run with their health, and where the bytes of one go."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from ckpt_doctor.analyzer.checks.trainer import trainer_step
+from ckpt_doctor.analyzer.examination import Examination
+from ckpt_doctor.core.findings import Finding, Severity
+from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.tensors.recipes import Tensor
+from ckpt_doctor.core.text import natural_order
+from ckpt_doctor.core.values.tree import Value, walk
+from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+from ckpt_doctor.loaders.layouts.deepspeed.records import ZeroCheckpoint
+from ckpt_doctor.loaders.trainer.folder import TrainerFolder
+
+_OPTIMIZER_FILE = re.compile(r"(?:\A|/)optim(?:izer)?[^/]*(?:/[^/]*(?:\.distcp|\.metadata))?\Z|optim_states\.pt\Z")
+_OPTIMIZER_KEY = re.compile(r"(?:\A|[._])(?:opt|optim|optimi[sz]ers?)(?:[._0-9])|\Astate\.[0-9]+\.")
+
+
+@dataclass(frozen=True)
+class SaveReport:
+    path: str
+    step: int | None
+    bytes: int
+    errors: list[str]
+    """The codes of its errors."""
+
+
+@dataclass(frozen=True)
+class ByteShares:
+    weights: int
+    copies: int
+    """The same weights again, as in the 16-bit files beside ZeRO's masters."""
+    optimizer: int
+    rest: int
+
+
+@dataclass
+class Save:
+    """What was written at one step: a folder with all that is in it, or a checkpoint by itself."""
+
+    path: str
+    step: int | None
+    checkpoints: list[Checkpoint]
+    files: list[File]
+    findings: list[Finding]
+
+    def report(self) -> SaveReport:
+        errors = dict.fromkeys(finding.code for finding in self.findings if finding.severity is Severity.ERROR)
+        return SaveReport(self.path, self.step, sum(file.source.size for file in self.files), list(errors))
+
+
+def saves_in(found: Examination, files: FileCache) -> list[Save]:
+    """Oldest first. A path with only one gets it with everything that lies beside it."""
+    saves = [_folder_save(folder, found) for folder in _save_folders(found.surveys[0].folders, files)]
+    for checkpoint in found.checkpoints:
+        if not any(checkpoint in save.checkpoints for save in saves):
+            paths = {checkpoint.path, *(file.path for file in checkpoint.files)}
+            findings = [*checkpoint.faults, *(finding for finding in found.findings if finding.path in paths)]
+            saves.append(Save(checkpoint.path, checkpoint.step, [checkpoint], checkpoint.files, findings))
+    if len(saves) > 1:
+        return sorted(saves, key=lambda save: (save.step is None, save.step or 0, natural_order(save.path)))
+    everything = list(dict.fromkeys([*found.files, *(file for each in found.checkpoints for file in each.files)]))
+    return [Save(found.surveys[0].path, None, found.checkpoints, everything, found.findings)]
+
+
+def _save_folders(folders: list[Folder], files: FileCache) -> Iterator[Folder]:
+    """The outermost ones; a survey lists what is inside a folder right after it."""
+    last = None
+    for folder in folders:
+        is_save = names.STEP_FOLDER.fullmatch(folder.name) or TrainerFolder(folder, files).is_checkpoint
+        holds_saves = any(name.startswith("checkpoint-") for name in folder.folders)
+        if is_save and not holds_saves and not (last and _lies_in(folder.path, last)):
+            yield (last := folder)
+
+
+def _lies_in(path: str, folder: Folder) -> bool:
+    return path == folder.path or path.startswith(folder.join(""))
+
+
+def _folder_save(folder: Folder, found: Examination) -> Save:
+    checkpoints = [checkpoint for checkpoint in found.checkpoints if _lies_in(checkpoint.path, folder)]
+    step = next((checkpoint.step for checkpoint in checkpoints if checkpoint.step is not None), None)
+    return Save(
+        folder.path,
+        trainer_step(folder) if step is None else step,
+        checkpoints,
+        [file for file in found.files if _lies_in(file.path, folder)],
+        [finding for finding in found.findings if _lies_in(finding.path, folder)],
+    )
+
+
+def byte_shares(checkpoint: Checkpoint, save: Save) -> ByteShares:
+    weights = _stored(checkpoint.weights.values())
+    copies = sum(_stored(other.weights.values()) for other in save.checkpoints if other.path != checkpoint.path)
+    in_files = [file for file in save.files if _OPTIMIZER_FILE.search(file.path)]
+    optimizer = sum(file.source.size for file in in_files)
+    if isinstance(checkpoint, ZeroCheckpoint) and checkpoint.ranks:  # The masters lie in the optimizer's files.
+        optimizer -= _stored(checkpoint.weights.get(name) for name in checkpoint.trainable or ())
+        copies += _stored(copy for _, copy in checkpoint.masters_and_copies)
+    elif not set(in_files) & set(checkpoint.files):
+        optimizer += _stored(value for path, value in walk(checkpoint.state) if _OPTIMIZER_KEY.search(path))
+    total, optimizer = sum(file.source.size for file in save.files), max(optimizer, 0)
+    return ByteShares(weights, copies, optimizer, max(total - weights - copies - optimizer, 0))
+
+
+def _stored(values: Iterable[Value]) -> int:
+    """Of the tensors among them, a tied one counted once."""
+    return sum({t.identity: t.numel * t.stored.size for t in values if isinstance(t, Tensor)}.values())

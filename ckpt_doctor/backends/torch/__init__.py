@@ -1,0 +1,1 @@
+"""Real torch objects from values, and the real `torch.load`."""

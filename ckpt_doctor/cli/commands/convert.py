@@ -1,0 +1,56 @@
+"""`ckpt-doctor convert`."""
+
+from typing import Any
+
+import click
+
+from ckpt_doctor.api.convert import convert as run_convert
+from ckpt_doctor.cli import options
+from ckpt_doctor.cli.render.convert_text import print_summary
+from ckpt_doctor.cli.render.terminal import grouped, print_finding, print_json, progress_bar
+
+
+@click.command()
+@click.argument("paths", nargs=-1, type=options.PATH, metavar="[PATH]...")
+@click.option("--to", type=click.Choice(["safetensors", "torch"]), default="safetensors", help="The output's format.")
+@click.option("-o", "--output", type=options.PATH, help="A folder, or one file if it ends in the format's suffix.")
+@click.option("--dtype", type=click.Choice(["keep", "fp32", "bf16", "fp16"]), default="keep", help="Cast the floats.")
+@click.option("--max-shard-size", metavar="SIZE", help="Write Hub shards of at most this size, such as 5GB.")
+@options.key
+@click.option("--strip-prefix", multiple=True, metavar="PREFIX", help="Take this off the front of names.")
+@click.option("--rename", multiple=True, metavar="OLD=NEW", help="Replace text anywhere in names.")
+@click.option("--include", multiple=True, metavar="GLOB", help="Write only the names that match.")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out the names that match.")
+@click.option("--trainable-only", is_flag=True, help="Leave out frozen weights and buffers.")
+@options.tag
+@options.weights
+@click.option("--tied", type=click.Choice(["copy", "drop"]), default="copy", help="Write every tied name, or one.")
+@click.option("--with-state", is_flag=True, help="Also keep the optimizer, scheduler and the rest, under state/.")
+@options.torch
+@click.option("--allow-lossy", is_flag=True, help="Let values too large for --dtype become infinite.")
+@click.option("--dry-run", is_flag=True, help="Check and plan, but write nothing.")
+@click.option("--force", is_flag=True, help="Replace existing output.")
+@click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Threads that read and write.")
+@click.option("--dask", metavar="ADDRESS", help="Run on the Dask cluster with this scheduler.")
+@options.limits
+@options.as_json
+def convert(paths: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
+    """Write the weights as safetensors, or a torch file that needs no allowlist.
+
+    Shards are merged as they stream. Several PATHs are the per-node parts of one checkpoint.
+    Exits with 0 exactly when the output was written.
+
+    \b
+    Examples:
+      ckpt-doctor convert out/checkpoint-500 --to safetensors --dtype bf16
+      ckpt-doctor convert last.ckpt --to safetensors --strip-prefix model.
+      ckpt-doctor convert old.pt --to torch
+    """
+    with progress_bar("Converting") as progress:
+        result = run_convert(paths, progress=progress, **arguments)
+    if as_json:
+        print_json(result)
+        return
+    for alike in grouped(result.findings):
+        print_finding(*alike, err=True)
+    print_summary(result)

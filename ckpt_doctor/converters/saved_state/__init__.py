@@ -1,0 +1,1 @@
+"""Writing a whole training state without a pickle, and restoring it."""

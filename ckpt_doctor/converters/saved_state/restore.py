@@ -1,0 +1,66 @@
+"""A saved state back to the files that it came from, for a training run to resume."""
+
+from ckpt_doctor.analyzer.safety.releases import Release
+from ckpt_doctor.converters.writers.base import CopiedFile, OutputFile, SmallFile
+from ckpt_doctor.converters.writers.safetensors import SafetensorsFile
+from ckpt_doctor.converters.writers.torch.file import TorchFile
+from ckpt_doctor.core.findings import corrupt
+from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.tensors.recipes import Tensor
+from ckpt_doctor.core.text import fold_numbers
+from ckpt_doctor.core.values.tree import Instance, Value
+from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.saved_state.reader import is_weights_file, load_saved_state, read_manifest
+
+_SCALER_MOVED = (
+    "optimizer_state_dict.loss_scaler: renamed to loss_scaler_state, since DeepSpeed cannot use a dict in its place. "
+    "ZeRO-1 and 2 resume with a new scaler; ZeRO-3 needs the object put back first, as docs/state-format.md shows"
+)
+
+
+def restored_files(folder: Folder, files: FileCache, release: Release) -> tuple[list[OutputFile], list[str]] | None:
+    """Every file to write, and what had to change. None if the folder is no output of `--with-state`."""
+    manifest, roots = read_manifest(folder), load_saved_state(folder, files)
+    if manifest is None or roots is None:
+        return None
+    outputs: list[OutputFile] = [
+        SmallFile(name, text.encode(errors="replace")) for name, text in manifest.texts.items()
+    ]
+    changed: dict[str, list[str]] = {}
+    for name, root in roots.items():
+        if (metadata := manifest.files[name]) is not None:
+            outputs.append(SafetensorsFile(name, _only_tensors(root, name, manifest.path), metadata))
+            continue
+        moved = [_SCALER_MOVED] if _move_loss_scaler(root) else []
+        outputs.append(file := TorchFile(name, root, release, folder.path))
+        for change in (*moved, *file.changes):
+            changed.setdefault(change, []).append(name)
+    taken = {output.name for output in outputs}
+    copies = [
+        CopiedFile(name, source) for name, source in folder.files.items() if _is_copied(name) and name not in taken
+    ]
+    changes = [f"{label}: {change}" for change, where in changed.items() for label in fold_numbers(where)]
+    return [*copies, *outputs], changes
+
+
+def _is_copied(name: str) -> bool:
+    """Not what `convert` wrote in place of the originals."""
+    is_stand_in = is_weights_file(name) or names.HUB_INDEX.fullmatch(name) or name == "training_args.json"
+    return not (is_stand_in or names.is_ignored_file(name))
+
+
+def _only_tensors(root: Value, name: str, path: str) -> dict[str, Tensor]:
+    if isinstance(root, dict) and all(
+        isinstance(key, str) and isinstance(tensor, Tensor) and tensor.dtype.safetensors for key, tensor in root.items()
+    ):
+        return root
+    raise corrupt(path, f"{name} is listed as safetensors, but holds something else than named tensors")
+
+
+def _move_loss_scaler(root: Value) -> bool:
+    match root:
+        case {"optimizer_state_dict": {"loss_scaler": Instance(name)} as state} if name.startswith("deepspeed."):
+            state["loss_scaler_state"] = state.pop("loss_scaler")
+            return True
+    return False

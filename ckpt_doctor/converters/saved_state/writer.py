@@ -1,0 +1,131 @@
+"""Everything that a checkpoint holds, without a pickle: the files under state/."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from ckpt_doctor.analyzer.checks.expansion import require_proportionate
+from ckpt_doctor.converters.saved_state.encoder import TreeEncoder
+from ckpt_doctor.converters.saved_state.storages import StateStorages, WrittenWeights
+from ckpt_doctor.converters.writers.base import OutputFile, SmallFile
+from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.io.sources import Source
+from ckpt_doctor.core.tensors.recipes import Tensor
+from ckpt_doctor.core.text import counted, fold_numbers, listed
+from ckpt_doctor.core.values.descent import collector_paused
+from ckpt_doctor.core.values.tree import Value
+from ckpt_doctor.loaders.contents import joined_root, whole_root, whole_state
+from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.survey import Candidate
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.formats.json_files import read_small
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+from ckpt_doctor.loaders.saved_state.reader import FORMAT, FORMAT_VERSION, MANIFEST, STATE, TENSORS_SUFFIX, TREE_SUFFIX
+
+_CONFIG = "config.json"
+"""The output's copy names the dtype of the output's weights, which need not be the original's."""
+_FSDP_MODEL = re.compile(r"pytorch_model_fsdp(?:_.*|\.bin)?")
+_BESIDE_THE_WEIGHTS = (names.STATE_FILE, names.MODEL_FILE, names.HUB_SHARD, names.HUB_INDEX, _FSDP_MODEL)
+
+
+def state_files(
+    checkpoint: Checkpoint, files: FileCache, written: dict[str, Tensor]
+) -> tuple[list[OutputFile], list[str]]:
+    """The files, the manifest last, and remarks. Bytes that `written` holds as they are, are not stored again."""
+    originals = _Originals(checkpoint, files)
+    weights = WrittenWeights(written)
+    outputs: list[OutputFile] = []
+    remarks = [f"kept under {STATE}/: {listed(fold_numbers(originals.roots), 12)}", *originals.remarks]
+    for name, root in originals.roots.items():
+        storages = StateStorages(weights)
+        with collector_paused():
+            tree = TreeEncoder(root, storages, checkpoint.path)
+        outputs += filter(None, [storages.file(f"{STATE}/{name}{TENSORS_SUFFIX}")])
+        outputs.append(SmallFile(f"{STATE}/{name}{TREE_SUFFIX}", tree.json()))
+        if tree.redacted:
+            remarks.append(f"{name}: {counted(len(tree.redacted), 'secret')} redacted, at {listed(tree.redacted)}")
+    require_proportionate(sum(output.size for output in outputs), originals.files, checkpoint.path)
+    manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "files": originals.kinds, "texts": originals.texts}
+    return [*outputs, SmallFile.of_json(f"{STATE}/{MANIFEST}", manifest)], remarks
+
+
+class _Originals:
+    """A checkpoint's own files and the training state beside them, by their names in the enclosing folder."""
+
+    def __init__(self, checkpoint: Checkpoint, files: FileCache) -> None:
+        self.roots: dict[str, Value] = {}
+        self.kinds: dict[str, dict[str, object]] = {}
+        self.texts: dict[str, str] = {}
+        self.remarks: list[str] = []
+        self.files = set(checkpoint.files)
+        self._checkpoint, self._files = checkpoint, files
+        self._own = {_place(file.source): file for file in checkpoint.files}
+        self._unseen = dict(self._own)
+        for home in checkpoint.model_folders:
+            self._take_home(home)
+        if any(names.DCP_FILE.fullmatch(file.source.name) for file in self._unseen.values()):
+            self._take_dcp(os.path.basename(os.path.abspath(checkpoint.path)), self._own_dcp())
+        else:
+            for file in list(self._unseen.values()):
+                self._take(file.source.name, file.source)
+
+    def _take_home(self, home: Folder) -> None:
+        for name, source in _listed(home):
+            if name == _CONFIG or (_is_beside_the_weights(name) and not names.DCP_FILE.fullmatch(name)):
+                self._take(name, source)
+        for name, folder in home.folders.items():
+            is_own = any(_place(source) in self._own for source in folder.files.values())
+            if is_own or (_is_beside_the_weights(name) and not names.is_ignored_folder(name)):
+                self._take_folder(name, folder, is_own)
+
+    def _take_folder(self, name: str, folder: Folder, is_own: bool) -> None:
+        if sources := {inner: source for inner, source in _listed(folder) if names.DCP_FILE.fullmatch(inner)}:
+            self.files.update(File(source, "dcp-data") for source in sources.values() if not is_own)
+            candidate = Candidate("dcp", folder.path, [folder], sources)
+            self._take_dcp(name, self._own_dcp() if is_own else joined_root(candidate, self._files))
+            return
+        for inner, source in _listed(folder):
+            if names.CHECKPOINT_FILE.fullmatch(inner):
+                self._take(f"{name}/{inner}", source)
+            if is_own and (group := names.group_of(inner)) and group[0] == "deepspeed":
+                self.texts["latest"] = name  # Not a copy: the old one may name a tag that is not kept.
+
+    def _own_dcp(self) -> Value:
+        self._unseen.clear()
+        return whole_state(self._checkpoint)
+
+    def _take_dcp(self, name: str, root: Value) -> None:
+        self.roots[f"{name}.pt"], self.kinds[f"{name}.pt"] = root, {"format": "torch"}
+        self.remarks.append(f"the distributed checkpoint {name} is kept whole, not rank by rank, as {name}.pt")
+
+    def _take(self, name: str, source: Source) -> None:
+        self._unseen.pop(_place(source), None)
+        if name == _CONFIG or names.HUB_INDEX.fullmatch(source.name):
+            self.texts[name] = read_small(source).decode(errors="replace")
+        elif name not in self.roots:  # Every node of a run may hold a copy.
+            file = self._own.get(_place(source)) or self._files.load(source)
+            self.files.add(file)
+            self.roots[name], self.kinds[name] = whole_root(file), {"format": "torch"}
+            if file.format == "safetensors":
+                self.kinds[name] = {"format": "safetensors", "metadata": file.metadata}
+            elif file.format == "torchscript":
+                self.remarks.append(f"{name} is TorchScript: its data is kept, and its code is not")
+
+
+def _listed(folder: Folder) -> Iterator[tuple[str, Source]]:
+    for name, source in folder.files.items():
+        if not (names.is_ignored_file(name) or names.UNFINISHED.fullmatch(name)):
+            yield name, source
+
+
+def _is_beside_the_weights(name: str) -> bool:
+    # training_args.json and optimizer_config.yaml have the right stem, and are no checkpoint files.
+    is_of_a_kind = "." not in name or names.CHECKPOINT_FILE.fullmatch(name) or name.endswith((".bin", ".index.json"))
+    return bool(is_of_a_kind) and any(pattern.fullmatch(name) for pattern in _BESIDE_THE_WEIGHTS)
+
+
+def _place(source: Source) -> str:
+    """Equal however the file's folder was reached."""
+    folder, name = os.path.split(source.path)
+    return source.path if source.is_remote else os.path.join(os.path.realpath(folder), name)

@@ -1,0 +1,1 @@
+"""Copying tensors into output files in constant memory."""

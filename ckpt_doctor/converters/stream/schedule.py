@@ -1,0 +1,147 @@
+"""Turns placed tensors into tasks that read each file in order, in large requests."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import zip_longest
+from math import prod
+
+from ckpt_doctor.converters.stream.tasks import Copy, Stretch, Sweep, Task, Tile
+from ckpt_doctor.converters.writers.base import Placement
+from ckpt_doctor.core.io.storages import Storage
+from ckpt_doctor.core.tensors.recipes import Box, Shape, Tensor
+
+TASK_BYTES = 16 << 20
+_TILE_BYTES = 6 << 20
+_WRITE_COST = 32
+"""How much longer a tile's rows are kept as written than as stored: a small write costs more than a small read."""
+_STRETCHES_PER_TASK = 4096
+_GAP_WORTH_READING = 1 << 16
+_WIDEST_ITEM = 16
+
+
+class Schedule:
+    def __init__(self, placements: Iterable[tuple[str, Placement]]) -> None:
+        """Each placement comes with the path of its output file."""
+        self.total = 0
+        self.unchecked = 0
+        """Bytes that no CRC vouches for. Known once all tasks have been drawn."""
+        self._copies: dict[Storage, list[Copy]] = {}
+        self._tiled: list[tuple[str, Placement]] = []
+        self._tiled_bytes: dict[Storage, int] = {}
+        self._tiled_names: dict[Storage, str] = {}
+        for target, placement in placements:
+            self._add(target, placement)
+
+    def _add(self, target: str, placement: Placement) -> None:
+        name, tensor, offset = placement
+        self.total += tensor.nbytes
+        stored, dtype = tensor.stored, tensor.dtype
+        runs = tensor.runs()
+        for storage, first, length, start in runs or ():
+            begin = first * stored.size
+            copy = Copy(begin, begin + length * stored.size, target, offset + start * dtype.size, stored, dtype, name)
+            self._copies.setdefault(storage, []).append(copy)
+        if runs is None:
+            self._tiled.append((target, placement))
+            for box in (piece for piece in tensor.pieces if isinstance(piece, Box)):
+                wanted = min(box.span, prod(box.shape)) * stored.size
+                self._tiled_bytes[box.storage] = self._tiled_bytes.get(box.storage, 0) + wanted
+                self._tiled_names[box.storage] = name
+
+    @property
+    def is_remote(self) -> bool:
+        return any(storage.source.is_remote for storage in (*self._copies, *self._tiled_bytes))
+
+    def holder(self, storage: Storage) -> str:
+        """A tensor that lies in the storage."""
+        return self._copies[storage][0].name if storage in self._copies else self._tiled_names[storage]
+
+    def tasks(self, files_at_once: int) -> Iterator[Task]:
+        by_source: dict[object, list[Storage]] = {}
+        for storage in self._copies:
+            by_source.setdefault(storage.source, []).append(storage)
+        sweeps = [self._sweeps(storages) for storages in by_source.values()]
+        for first in range(0, len(sweeps), files_at_once):
+            for round_ in zip_longest(*sweeps[first : first + files_at_once]):
+                yield from (task for task in round_ if task is not None)
+        swept = set(self._copies)
+        for target, placement in self._tiled:
+            # Reading a storage in order for its CRC also brings it into the page cache for the tiles.
+            storages = [s for s in dict.fromkeys(p.storage for p in placement.tensor.pieces) if s not in swept]
+            swept.update(storages)
+            for storage in storages:
+                yield from self._sweeps([storage])
+            yield from _tiles(target, placement)
+
+    def _sweeps(self, storages: list[Storage]) -> Iterator[Sweep]:
+        batch: list[Stretch] = []
+        size = end = 0
+        for storage in sorted(storages, key=lambda storage: storage.offset):
+            for stretch in self._stretches(storage):
+                length = stretch.stop - stretch.start
+                is_far = storage.offset + stretch.start > end + _GAP_WORTH_READING
+                if batch and (is_far or size + length > TASK_BYTES or len(batch) == _STRETCHES_PER_TASK):
+                    yield Sweep(batch)
+                    batch, size = [], 0
+                batch.append(stretch)
+                size, end = size + length, storage.offset + min(stretch.stop, storage.stored_size)
+        if batch:
+            yield Sweep(batch)
+
+    def _stretches(self, storage: Storage) -> Iterator[Stretch]:
+        copies = sorted(self._copies.get(storage, ()), key=lambda copy: copy.start)
+        spans = _spans(copies)
+        wanted = sum(stop - start for start, stop in spans) + self._tiled_bytes.get(storage, 0)
+        # A CRC covers the whole storage, so the gaps are read too when most of it is wanted anyway.
+        is_cheap = 2 * wanted >= storage.size or storage.size <= _GAP_WORTH_READING
+        is_checked = bool(storage.crc) and not storage.lost and is_cheap
+        if is_checked:
+            spans = [(0, storage.size)]
+        else:
+            self.unchecked += wanted
+        if storage.deflated_size is not None and spans:
+            yield Stretch(storage, spans[0][0], spans[-1][1], copies, is_checked)  # It inflates only from its start.
+            return
+        waiting = copies[::-1]
+        active: list[Copy] = []
+        for start, stop in (
+            (a, min(a + TASK_BYTES, end)) for begin, end in spans for a in range(begin, end, TASK_BYTES)
+        ):
+            active = [copy for copy in active if copy.stop > start]
+            while waiting and waiting[-1].start < stop:
+                active.append(waiting.pop())
+            yield Stretch(storage, start, stop, active, is_checked)
+
+
+def _spans(copies: list[Copy]) -> list[tuple[int, int]]:
+    """The ranges to read. Each starts on a boundary of every dtype, so that no block splits an item."""
+    spans: list[tuple[int, int]] = []
+    for copy in copies:
+        if spans and copy.start <= spans[-1][1] + _GAP_WORTH_READING:
+            spans[-1] = spans[-1][0], max(spans[-1][1], copy.stop)
+        else:
+            spans.append((copy.start - copy.start % _WIDEST_ITEM, copy.stop))
+    return spans
+
+
+def _tiles(target: str, placement: Placement) -> Iterator[Tile]:
+    from ckpt_doctor.core.tensors.reading import regions
+    from ckpt_doctor.core.tensors.recipes import clip
+
+    name, tensor, offset = placement
+    boxes = [piece for piece in tensor.pieces if isinstance(piece, Box)]
+    for region in regions(tensor.shape, _tile_shape(tensor, boxes[0])):
+        inside = [box for box in boxes if clip(box, region)]
+        yield Tile(replace(tensor, pieces=inside, attributes=None), region, target, offset, name)
+
+
+def _tile_shape(tensor: Tensor, box: Box) -> Shape:
+    """Keep long rows both as stored and as written: halve the other axes first, then the longer of those two."""
+    extents = list(tensor.shape)
+    last = len(extents) - 1
+    rows = {last, *box.moving_axes[:1]}
+    while prod(extents) * max(tensor.stored.size, tensor.dtype.size) > _TILE_BYTES:
+        others = (axis for axis, size in enumerate(extents) if size > 1 and axis not in rows)
+        axis = next(others, max(sorted(rows), key=lambda axis: extents[axis] / (_WRITE_COST if axis == last else 1)))
+        extents[axis] = -(-extents[axis] // 2)
+    return tuple(extents)

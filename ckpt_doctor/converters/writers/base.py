@@ -1,0 +1,58 @@
+"""Output files, laid out before any weight is read."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ckpt_doctor.core.io.sources import Source
+from ckpt_doctor.core.io.storages import Storage
+from ckpt_doctor.core.tensors.dtypes import UINT8
+from ckpt_doctor.core.tensors.recipes import Tensor
+
+
+class Placement(NamedTuple):
+    """A tensor's values go, row-major and little-endian, to `offset` of the file. `name` is for messages."""
+
+    name: str
+    tensor: Tensor
+    offset: int
+
+
+class OutputFile(ABC):
+    name: str
+    """Relative to the output folder."""
+    size: int
+
+    def placements(self) -> Iterable[Placement]:
+        return ()
+
+    @abstractmethod
+    def finish(self, path: Path) -> None:
+        """Write everything else. The file already has its size and its tensors."""
+
+
+class SmallFile(OutputFile):
+    def __init__(self, name: str, data: bytes) -> None:
+        self.name, self.size, self.data = name, len(data), data
+
+    @classmethod
+    def of_json(cls, name: str, content: Any) -> "SmallFile":
+        return cls(name, f"{json.dumps(content, indent=2)}\n".encode())
+
+    def finish(self, path: Path) -> None:
+        path.write_bytes(self.data)
+
+
+class CopiedFile(OutputFile):
+    def __init__(self, name: str, source: Source) -> None:
+        self.name, self.size, self._source = name, source.size, source
+
+    def placements(self) -> Iterable[Placement]:
+        whole = Storage(self._source, 0, self.size, self._source.name)
+        return [Placement(self.name, Tensor.filling(whole, UINT8, (self.size,)), 0)]
+
+    def finish(self, path: Path) -> None:
+        if not self.size:
+            self._source.read(0, 0)  # A dangling link is listed as empty, and fails only when opened.

@@ -1,0 +1,54 @@
+"""One safetensors file."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from ckpt_doctor.converters.writers.base import OutputFile, Placement
+from ckpt_doctor.core.findings import refusal
+from ckpt_doctor.core.tensors.dtypes import BY_SAFETENSORS_CODE, FLOAT4_PAIR
+from ckpt_doctor.core.tensors.recipes import Tensor
+
+_LAYOUT_ORDER = {dtype: place for place, dtype in enumerate(BY_SAFETENSORS_CODE.values())}
+
+
+class SafetensorsFile(OutputFile):
+    """Every tensor must have a safetensors dtype."""
+
+    def __init__(self, name: str, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+        self.name = name
+        # Widest first keeps each aligned. Otherwise the order stays, so reads and writes both ascend.
+        self._tensors = dict(sorted(tensors.items(), key=lambda item: _LAYOUT_ORDER[item[1].dtype]))
+        entries = [f'"__metadata__":{json.dumps({**(metadata or {}), "format": "pt"}, separators=(",", ":"))}']
+        end = 0
+        for key, tensor in self._tensors.items():
+            begin, end = end, end + tensor.nbytes
+            shape = (*tensor.shape[:-1], 2 * tensor.shape[-1]) if tensor.dtype == FLOAT4_PAIR else tensor.shape
+            entries.append(
+                f'{json.dumps(key)}:{{"dtype":"{tensor.dtype.safetensors}",'
+                f'"shape":[{",".join(map(str, shape))}],"data_offsets":[{begin},{end}]}}'
+            )
+        header = f"{{{','.join(entries)}}}".encode()
+        header += b" " * (-len(header) % 8)
+        self._header = len(header).to_bytes(8, "little") + header
+        self.size = len(self._header) + end
+
+    def placements(self) -> Iterable[Placement]:
+        offset = len(self._header)
+        for name, tensor in self._tensors.items():
+            yield Placement(name, tensor, offset)
+            offset += tensor.nbytes
+
+    def finish(self, path: Path) -> None:
+        """The header goes in last, so what a killed run leaves cannot be loaded."""
+        from safetensors import SafetensorError, safe_open
+
+        with path.open("r+b") as file:
+            file.write(self._header)
+        try:
+            with safe_open(path, framework="numpy"):
+                pass
+        except SafetensorError as failure:
+            message = f"the safetensors library would not open the output: {failure}"
+            help = "if the header is too large, give a smaller --max-shard-size"
+            raise refusal("unsupported-tensor", self.name, message, help) from failure

@@ -1,0 +1,1 @@
+"""Writing torch files."""

@@ -1,0 +1,110 @@
+"""torch's zip container, laid out in advance so that the storages can be streamed into it."""
+
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from zlib_ng.zlib_ng import crc32
+
+from ckpt_doctor.converters.writers.base import OutputFile, Placement
+from ckpt_doctor.core.io.storages import BLOCK, ZIP_HEADER_MAGIC
+from ckpt_doctor.core.tensors.recipes import Tensor
+from ckpt_doctor.core.tensors.views import verbatim
+
+_ALIGNMENT = 64
+_MOST = 0xFFFFFFFF
+"""In a 32-bit field, this says that the number is in the zip64 extra field."""
+_ZIP64_VERSION = 45
+_UTF8_NAMES = 0x800
+_JANUARY_1980 = 0x21
+_PADDING_FIELD = b"FB"
+
+
+class _Member(NamedTuple):
+    name: bytes
+    content: bytes | Tensor
+    size: int
+    offset: int
+
+    @property
+    def data_offset(self) -> int:
+        return self.offset + len(self.local_header(0))
+
+    def local_header(self, crc: int) -> bytes:
+        extra = _zip64_field([self.size] * 2 if self.size >= _MOST else [])
+        padding = -(self.offset + 30 + len(self.name) + len(extra) + 4) % _ALIGNMENT
+        extra += _PADDING_FIELD + struct.pack("<H", padding) + b"Z" * padding
+        return ZIP_HEADER_MAGIC + self._description(crc, extra) + self.name + extra
+
+    def directory_entry(self, crc: int) -> bytes:
+        extra = _zip64_field([number for number in (self.size, self.size, self.offset) if number >= _MOST])
+        place = struct.pack("<10xI", min(self.offset, _MOST))
+        return b"PK\1\2" + struct.pack("<H", _ZIP64_VERSION) + self._description(crc, extra) + place + self.name + extra
+
+    def _description(self, crc: int, extra: bytes) -> bytes:
+        size = min(self.size, _MOST)
+        fields = _ZIP64_VERSION, _UTF8_NAMES, _JANUARY_1980, crc, size, size, len(self.name), len(extra)
+        return struct.pack("<HH4xHIIIHH", *fields)
+
+
+def _zip64_field(numbers: list[int]) -> bytes:
+    return struct.pack(f"<HH{len(numbers)}Q", 1, 8 * len(numbers), *numbers) if numbers else b""
+
+
+class TorchZip(OutputFile):
+    """A pickle and its storages, by the keys of its persistent ids. `labels` name them in messages."""
+
+    def __init__(
+        self, name: str, pickle: bytes, storages: dict[str, Tensor], labels: dict[str, str] | None = None
+    ) -> None:
+        self.name = name
+        # No `.format_version`: it would promise the data descriptors of torch's own writer.
+        contents: dict[str, bytes | Tensor] = {"data.pkl": pickle, "byteorder": b"little"}
+        contents |= {f"data/{key}": tensor for key, tensor in storages.items()}
+        contents["version"] = b"3\n"
+        self._labels = [(labels or {}).get(key, f"data/{key}") for key in storages]
+        self._members: list[_Member] = []
+        end = 0
+        for inner, content in contents.items():
+            size = len(content) if isinstance(content, bytes) else content.nbytes
+            self._members.append(_Member(f"archive/{inner}".encode(), content, size, end))
+            end = self._members[-1].data_offset + size
+        self._directory_offset = end
+        self.size = end + len(self._directory([0] * len(self._members)))
+
+    def placements(self) -> Iterable[Placement]:
+        stored = ((m.content, m.data_offset) for m in self._members if isinstance(m.content, Tensor))
+        return (Placement(label, *each) for label, each in zip(self._labels, stored, strict=True))
+
+    def finish(self, path: Path) -> None:
+        with path.open("r+b") as file:
+            crcs = [_crc(member, file) for member in self._members]
+            for member, crc in zip(self._members, crcs, strict=True):
+                file.seek(member.offset)
+                file.write(member.local_header(crc))
+                if isinstance(member.content, bytes):
+                    file.write(member.content)
+            file.write(self._directory(crcs))
+
+    def _directory(self, crcs: list[int]) -> bytes:
+        entries = b"".join(map(_Member.directory_entry, self._members, crcs))
+        count, size, offset = len(self._members), len(entries), self._directory_offset
+        end64 = struct.pack("<4sQHH8x4Q", b"PK\6\6", 44, _ZIP64_VERSION, _ZIP64_VERSION, count, count, size, offset)
+        locator = struct.pack("<4s4xQI", b"PK\6\7", offset + size, 1)
+        count = min(count, 0xFFFF)
+        end = struct.pack("<4s4xHHII2x", b"PK\5\6", count, count, min(size, _MOST), min(offset, _MOST))
+        return entries + end64 + locator + end
+
+
+def _crc(member: _Member, file: BinaryIO) -> int:
+    if isinstance(member.content, bytes):
+        return crc32(member.content)
+    # A storage that was copied as it is has just been checked against its own CRC.
+    if (storage := verbatim(member.content)) and storage.crc:
+        return storage.crc
+    file.seek(member.data_offset)
+    crc = 0
+    for done in range(0, member.size, BLOCK):
+        crc = crc32(file.read(min(BLOCK, member.size - done)), crc)
+    return crc

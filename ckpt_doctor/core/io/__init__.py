@@ -1,0 +1,1 @@
+"""Sources of bytes, folders of them, and atomic output."""

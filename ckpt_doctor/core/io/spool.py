@@ -1,0 +1,61 @@
+"""Reading out of order from storages that can only be read cheaply in order: deflated or remote ones."""
+
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+
+from ckpt_doctor.core.findings import os_failure
+from ckpt_doctor.core.io.sources import Reader
+from ckpt_doctor.core.io.storages import BLOCK, Storage
+
+
+@contextmanager
+def random_access(storage: Storage, *, scattered: bool, stop: int) -> Iterator[tuple[Reader, int]]:
+    """A reader, and the offset in it of the storage's first byte. Nothing past `stop` may be read."""
+    if storage.deflated_size is None and not (scattered and storage.source.is_remote):
+        with storage.source.open() as reader:
+            begin = storage.data_offset(reader)
+            storage.source.require(begin, stop)
+            yield reader, begin
+        return
+    spool = _spool_of(storage)
+    with spool.lock:
+        spool.extend(stop)
+        yield spool, 0
+
+
+class _Spool(Reader):
+    """The start of a storage in a nameless temporary file, which grows as far as it is read."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.source = storage.source
+        self.lock = threading.Lock()
+        self._storage = storage
+        self._file = tempfile.SpooledTemporaryFile(BLOCK // 4)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._length = 0
+
+    def extend(self, stop: int) -> None:
+        if stop <= self._length:
+            return
+        # Inflating starts over each time, so grow by doubling.
+        stop = min(max(stop, 2 * self._length), self._storage.size - self._storage.lost)
+        self._file.seek(self._length)
+        with self.source.open() as reader:
+            for block in self._storage.blocks(reader, self._length, stop):
+                try:
+                    self._file.write(block)
+                except OSError as failure:
+                    raise os_failure(tempfile.gettempdir(), failure) from failure
+                self._length += len(block)
+
+    def fill(self, buffer: memoryview, offset: int) -> None:
+        self._file.seek(offset)
+        buffer[:] = self._file.read(len(buffer))
+
+
+_spool_of = lru_cache(maxsize=64)(_Spool)
+release_spools = _spool_of.cache_clear

@@ -1,0 +1,101 @@
+"""A range of a source that tensors are views on."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ckpt_doctor.core.findings import CheckpointError, corrupt, refusal
+from ckpt_doctor.core.io.sources import InMemory, Reader, Source
+
+BLOCK = 1 << 20
+ZIP_HEADER = struct.Struct("<4s22xHH")
+ZIP_HEADER_MAGIC = b"PK\3\4"
+
+
+@dataclass(eq=False, slots=True)
+class Storage:
+    source: Source
+    offset: int
+    size: int
+    name: str = ""
+    crc: int = 0
+    """0 means that none was stored."""
+    behind_zip_header: bool = False
+    """`offset` is that of a zip member's header. It is read with the data, which saves a request per tensor."""
+    deflated_size: int | None = None
+    big_endian: bool = False
+    lost: int = 0
+    """How many of the last bytes are not in the file."""
+
+    @classmethod
+    def holding(cls, data: bytes, path: str) -> "Storage":
+        return cls(InMemory(path, data), 0, len(data))
+
+    @property
+    def stored_size(self) -> int:
+        return self.size if self.deflated_size is None else self.deflated_size
+
+    def data_offset(self, reader: Reader) -> int:
+        if not self.behind_zip_header:
+            return self.offset
+        magic, name_length, extra_length = ZIP_HEADER.unpack(reader.read(self.offset, ZIP_HEADER.size))
+        if magic != ZIP_HEADER_MAGIC:
+            raise corrupt(self.source.path, f"the zip header of {self.name} at byte {self.offset:,} is overwritten")
+        return int(self.offset + ZIP_HEADER.size + name_length + extra_length)
+
+    def require(self, stop: int) -> None:
+        if stop > self.size - self.lost:
+            message = f"{self.lost:,} of the {self.size:,} bytes of {self.name} are not in the file"
+            raise refusal("truncated", self.source.path, message, "copy or download the file again")
+
+    def blocks(self, reader: Reader, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
+        """The bytes from `start` to `stop`, each block but the last `BLOCK` long and valid until the next."""
+        stop = self.size if stop is None else stop
+        if start >= stop:
+            return
+        self.require(stop)
+        begin = self.data_offset(reader)
+        if self.deflated_size is not None:
+            yield from self._inflate(reader, begin, start, stop)
+            return
+        self.source.require(begin + start, stop - start)
+        reader.expect(begin + start, stop - start)
+        buffer = memoryview(bytearray(min(BLOCK, stop - start)))
+        for position in range(start, stop, BLOCK):
+            block = buffer[: stop - position]
+            reader.fill(block, begin + position)
+            yield block
+
+    def _inflate(self, reader: Reader, begin: int, start: int, stop: int) -> Iterator[memoryview]:
+        from zlib_ng import zlib_ng
+
+        inflater = zlib_ng.decompressobj(-15)
+        end = begin + self.stored_size
+        reader.expect(begin, self.stored_size)
+        position, packed = 0, b""
+        while position < stop:
+            wanted = min(BLOCK, (start if position < start else stop) - position)
+            block = bytearray()
+            while len(block) < wanted:
+                if not packed and begin < end:
+                    packed = reader.read(begin, min(BLOCK, end - begin))
+                    begin += len(packed)
+                try:
+                    more = inflater.decompress(packed, wanted - len(block))
+                except zlib_ng.error as failure:  # type: ignore[misc]  # Its stub lacks the base class.
+                    raise corrupt(self.source.path, f"{self.name} cannot be inflated: {failure}") from failure
+                packed = inflater.unconsumed_tail
+                if not more and (inflater.eof or (begin == end and not packed)):
+                    raise corrupt(self.source.path, f"{self.name} inflates to less than its {self.size:,} bytes")
+                block += more
+            if position >= start:
+                yield memoryview(block)
+            position += wanted
+
+    def read(self, reader: Reader, start: int = 0, stop: int | None = None) -> bytes:
+        return b"".join(bytes(block) for block in self.blocks(reader, start, stop))
+
+    def mismatch(self, crc: int, holding: str = "") -> CheckpointError:
+        what = f"{self.name} ({holding})" if holding else self.name
+        message = f"the bytes of {what} changed after saving: their CRC is {crc:08x}, the file records {self.crc:08x}"
+        return refusal("checksum-mismatch", self.source.path, message, "copy the file again from where it was saved")

@@ -1,0 +1,1 @@
+"""Tensors as recipes of byte ranges, and reading them."""

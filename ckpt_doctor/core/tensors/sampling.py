@@ -1,0 +1,57 @@
+"""A few values of a tensor without numpy, whose import alone takes as long as a scan."""
+
+import struct
+
+from ckpt_doctor.core.tensors.dtypes import BFLOAT16, DType
+from ckpt_doctor.core.tensors.recipes import Tensor, cut_runs
+
+Number = int | float
+_SAMPLE_ITEMS = 128
+
+
+def peek(tensor: Tensor, start: int, count: int) -> list[Number] | None:
+    """Items of the flattened tensor, as stored. None if they are strided, lost or of an unusual dtype."""
+    dtype, runs = tensor.stored, tensor.runs()
+    if runs is None or not tensor.is_whole or not (dtype.struct or dtype == BFLOAT16):
+        return None
+    numbers: list[Number] = []
+    for run in sorted(cut_runs(runs, start, start + count), key=lambda run: run.start):
+        with run.storage.source.open() as reader:
+            data = run.storage.read(reader, run.offset * dtype.size, (run.offset + run.length) * dtype.size)
+        numbers += _unpack(data, dtype, ">" if run.storage.big_endian else "<")
+    return numbers
+
+
+def _unpack(data: bytes, dtype: DType, order: str) -> tuple[Number, ...]:
+    count = len(data) // dtype.size
+    if dtype == BFLOAT16:
+        widened = (bits << 16 for bits in struct.unpack(f"{order}{count}H", data))
+        return struct.unpack(f"<{count}f", struct.pack(f"<{count}I", *widened))
+    return struct.unpack(f"{order}{count}{dtype.struct}", data)
+
+
+def rounds_to(master: Tensor, copy: Tensor, start: int = 0, stop: int | None = None) -> bool | None:
+    """Whether samples from items `start` to `stop`, rounded to the copy's dtype, are the copy's. None if unreadable."""
+    for place, count in sample_places(start, master.numel if stop is None else stop):
+        exact, rounded = peek(master, place, count), peek(copy, place, count)
+        if exact is None or rounded is None:
+            return None
+        if any(a == a and _rounded(a, copy.stored) != b for a, b in zip(exact, rounded, strict=True)):
+            return False
+    return True
+
+
+def sample_places(start: int, stop: int) -> list[tuple[int, int]]:
+    """The start and the middle, as first item and count."""
+    middle = (start + stop) // 2
+    return [(start, min(_SAMPLE_ITEMS, middle - start)), (middle, min(_SAMPLE_ITEMS, stop - middle))]
+
+
+def _rounded(number: Number, dtype: DType) -> Number:
+    try:
+        if dtype == BFLOAT16:
+            (bits,) = struct.unpack("<I", struct.pack("<f", number))
+            return _unpack(struct.pack("<H", (bits + 0x7FFF + (bits >> 16 & 1)) >> 16), dtype, "<")[0]
+        return _unpack(struct.pack(f"<{dtype.struct}", number), dtype, "<")[0] if dtype.is_float else number
+    except OverflowError:
+        return number * float("inf")

@@ -1,1 +1,0 @@
-"""DeepSpeed tag folders: every ZeRO stage, MoE and pipeline."""

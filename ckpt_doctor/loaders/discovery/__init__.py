@@ -1,0 +1,1 @@
+"""From a path to the candidates for checkpoints under it."""

@@ -1,0 +1,71 @@
+"""What the files and folders of checkpoints are called."""
+
+import re
+
+TRAINER_STATE = "trainer_state.json"
+TRAINING_ARGS = "training_args.bin"
+DCP_METADATA = ".metadata"
+
+_N = "[0-9]{1,9}"
+ZERO_OPTIMIZER = re.compile(rf"(?P<bf16>bf16_)?zero_pp_rank_(?P<rank>{_N})_?mp_rank_(?P<mp>{_N})_?optim_states\.pt")
+ZERO_MODEL = re.compile(rf"(?:zero_pp_rank_(?P<rank>{_N})_)?mp_rank_(?P<mp>{_N})_model_states\.pt")
+EXPERT = re.compile(rf"(?:layer_(?P<layer>{_N})_)?expert_(?P<expert>{_N})_mp_rank_(?P<mp>{_N})_model_states\.pt")
+EXPERT_OPTIMIZER = re.compile(rf"expp_rank_{_N}_mp_rank_{_N}_optim_states\.pt")
+PIPELINE_LAYER = re.compile(rf"layer_(?P<layer>{_N})(?:-model_(?P<slice>{_N}))?-model_states\.pt")
+DTENSOR_RANK = re.compile(rf"(?P<what>.+)_world_size_(?P<world>{_N})_rank_(?P<rank>{_N})\.pt")
+DCP_FILE = re.compile(rf".+\.distcp|(?:__{_N})?\.metadata")
+HUB_SHARD = re.compile(rf"(?P<stem>.+?)-(?P<number>{_N})-of-(?P<count>{_N})(?P<suffix>\.safetensors|\.bin|\.pt|\.pth)")
+ANY_SHARD = re.compile(rf".*[-_]{_N}-of-(?!0*1\.){_N}\..+")
+"""One of several, however the rest of its name is spelled."""
+HUB_INDEX = re.compile(r"(?P<stem>.+?)(?P<suffix>\.safetensors|\.bin)\.index(?P<variant>\.[^.]+)?\.json")
+STEP_FOLDER = re.compile(
+    r"(?:tmp-)?(?P<stem>checkpoint|ckpt|(?:global_)?step|iter(?:ation)?|epoch)[-_=]?(?P<step>[0-9]{1,18})"
+)
+MEGATRON_FOLDER = re.compile(rf"mp_rank_{_N}(?:_{_N})*")
+MEGATRON_FILE = re.compile(r"model_(?:optim_)?rng\.pt")
+LLAMA_SLICE = re.compile(r"consolidated\.(?P<rank>[0-9]{2})\.pth")
+
+CHECKPOINT_FILE = re.compile(
+    r".+\.(?:pt|pth|ckpt|safetensors|pkl|pickle|th|pth\.tar|pt\.tar)"
+    r"|(?:.*pytorch_model.*|adapter_model|training_args|optimizer.*|scheduler.*|learned_embeds.*)\.bin"
+)
+MODEL_FILE = re.compile(r"(?:model|pytorch_model|adapter_model|diffusion_pytorch_model)\.(?:safetensors|bin)")
+"""What `from_pretrained` looks for."""
+STATE_FILE = re.compile(
+    r"(?:optimizer|optim|scheduler|scaler|sampler|rng_state|random_states|training_args|extra_state"
+    r"|custom_checkpoint|dl_state_dict)(?:[_-].*)?(?:\.(?:pt|pth|bin|pkl))?"
+)
+"""Training state that lies beside the weights, as a file or a folder."""
+UNFINISHED = re.compile(r".+\.(?:tmp|incomplete|part|crdownload)")
+PLAINLY_OTHER = re.compile(
+    r"\..*|.+\.(?:jsonl?|txt|md|py|ya?ml|jinja|csv|log|png|jpe?g|gif|parquet|arrow|h5|msgpack|onnx|gguf|tflite|ot|model)"
+)
+_DEEPSPEED = (ZERO_OPTIMIZER, ZERO_MODEL, EXPERT, EXPERT_OPTIMIZER, PIPELINE_LAYER)
+
+
+def group_of(name: str) -> tuple[str, str] | None:
+    """The layout that a file's name belongs to, and a key that the files of one set share."""
+    if any(pattern.fullmatch(name) for pattern in _DEEPSPEED):
+        return "deepspeed", ""
+    if DCP_FILE.fullmatch(name):
+        return "dcp", ""
+    if match := DTENSOR_RANK.fullmatch(name):
+        return "dtensor-ranks", match["what"]
+    if match := HUB_SHARD.fullmatch(name):
+        # DCP's Hugging Face writer puts each rank's number in front.
+        return "hub-shards", re.sub(rf"^shard-{_N}-", "", match["stem"]) + match["suffix"]
+    if match := HUB_INDEX.fullmatch(name):
+        return "hub-shards", match["stem"] + (match["variant"] or "") + match["suffix"]
+    return None
+
+
+def is_ignored_file(name: str) -> bool:
+    return name.startswith(("._", ".ckpt-doctor")) or name.endswith((".bak", "~"))
+
+
+def is_ignored_folder(name: str) -> bool:
+    tooling = ("__MACOSX", "__pycache__", "node_modules", "site-packages")
+    return name.startswith(".") or name.endswith(".bak") or name in tooling
+
+
+ADAPTER_CONFIG = "adapter_config.json"

@@ -1,0 +1,1 @@
+"""From one file's bytes to its values."""

@@ -1,0 +1,97 @@
+"""The storages that a torch pickle refers to, and its values once they are bound to a file."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from ckpt_doctor.core.findings import CheckpointError, Finding, corrupt
+from ckpt_doctor.core.io.storages import Storage
+from ckpt_doctor.core.tensors.dtypes import DType
+from ckpt_doctor.core.tensors.recipes import RawStorage
+from ckpt_doctor.core.values.tree import Symbol, Value
+from ckpt_doctor.loaders.formats.torch.rebuild import Rebuilder, symbol_name
+from ckpt_doctor.loaders.formats.torch.tensor_calls import storage_dtype
+from ckpt_doctor.pickles.nodes import Global, Node, Pickle
+
+LoadBytes = Callable[[bytes], Value]
+
+
+class StorageId(NamedTuple):
+    key: str
+    dtype: DType
+    length: int
+    view: tuple[int, int]
+    """The offset and length that an old storage view covers."""
+
+
+@lru_cache(maxsize=64)
+def _dtype_of(module: str, name: str) -> DType | None:
+    return storage_dtype(f"{module}.{name}")
+
+
+def parse_storage_id(node: Node, path: str) -> StorageId | None:
+    """None for the id that the legacy format writes for a module's class."""
+    if type(node) is tuple and len(node) in (5, 6) and node[0] == "storage":
+        _, kind, key, _, length = node[:5]
+        if type(kind) is Global and isinstance(key, str) and type(length) is int and 0 <= length < 1 << 63:
+            dtype = _dtype_of(kind.module, kind.name)
+            if dtype is None:
+                raise corrupt(path, f"{kind} is no storage class of torch")
+            if len(node) == 5 or node[5] is None:
+                return StorageId(key, dtype, length, (0, length))
+            match node[5]:
+                case (_, int(offset), int(count)) if offset >= 0 and count >= 0 and offset + count <= length:
+                    return StorageId(key, dtype, length, (offset, count))
+    match node:
+        case ("module", Global(), *_):
+            return None
+    raise corrupt(path, "the pickle has a persistent id that is not one of torch's")
+
+
+@dataclass(eq=False, repr=False)
+class TorchPickle:
+    """A parsed pickle with what holds for every file that contains it. Rank files often repeat one."""
+
+    pickle: Pickle
+    sizes: dict[str, int]
+    """The bytes of each storage, by key."""
+    item_sizes: dict[str, int]
+    fault: Finding | None
+    is_validated: bool = False
+
+    @classmethod
+    def of(cls, pickle: Pickle, path: str) -> "TorchPickle":
+        described = cls(pickle, {}, {}, pickle.fault)
+        try:
+            for node in () if pickle.fault else pickle.persistent_ids:
+                if (found := parse_storage_id(node.value, path)) is not None:
+                    size = found.length * found.dtype.size
+                    described.item_sizes.setdefault(found.key, found.dtype.size)
+                    if described.sizes.setdefault(found.key, size) != size:
+                        raise corrupt(path, f"the pickle gives the storage {found.key} two sizes")
+        except CheckpointError as failure:
+            described.fault = failure.finding
+        return described
+
+    def bind(self, path: str, storage: Callable[[str], Storage], load_bytes: LoadBytes | None) -> Callable[[], Value]:
+        """A lazy root. The first binding builds it at once, so that `fault` covers malformed tensors too."""
+
+        def resolve(node: Node) -> Value:
+            found = parse_storage_id(node, path)
+            if found is None:
+                return Symbol(symbol_name(node[1]))
+            return RawStorage(storage(found.key), found.dtype, *found.view)
+
+        @cache
+        def root() -> Value:
+            try:
+                return None if self.fault else Rebuilder(path, resolve, load_bytes).root(self.pickle)
+            except CheckpointError as failure:
+                self.fault = failure.finding
+                return None
+
+        if not self.is_validated:
+            root()
+            self.is_validated = True
+        return root

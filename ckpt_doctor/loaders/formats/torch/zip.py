@@ -1,0 +1,204 @@
+"""torch's zip format, which TorchScript archives and the items of a distributed checkpoint share."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from zlib_ng.zlib_ng import crc32
+
+from ckpt_doctor.core.findings import CheckpointError, Finding, corrupt, error, refusal, warning
+from ckpt_doctor.core.io.sources import ReadAhead, Reader
+from ckpt_doctor.core.io.storages import Storage
+from ckpt_doctor.core.limits import limit, over_limit
+from ckpt_doctor.core.text import command, counted, human_bytes, listed
+from ckpt_doctor.core.values.tree import Value
+from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.formats.torch.legacy import storage_from_bytes
+from ckpt_doctor.loaders.formats.torch.persistent_ids import TorchPickle
+from ckpt_doctor.loaders.formats.torch.zip_directory import DEFLATED, STORED, Member, read_directory, walk_headers
+from ckpt_doctor.pickles.reader import read_pickle
+from ckpt_doctor.pickles.stream import PickleStream
+
+PickleCache = dict[bytes, TorchPickle]
+_READ_AHEAD = 1 << 16
+_SAMPLE_BYTES = 64
+_SUPPORTED_VERSIONS = [str(version).encode() for version in range(1, 11)]
+
+
+def load_zip(reader: Reader, cache: PickleCache, start: int = 0, stop: int | None = None) -> File:
+    stop = reader.source.size if stop is None else stop
+    archive = _Archive(reader, cache, start, stop)
+    try:
+        archive.read()
+    except CheckpointError as failure:
+        archive.file.findings.append(failure.finding)
+    return archive.file
+
+
+class _Archive:
+    def __init__(self, reader: Reader, cache: PickleCache, start: int, stop: int) -> None:
+        self.file = File(reader.source, "torch-zip")
+        self._reader, self._cache, self._start, self._stop = reader, cache, start, stop
+        self._near = ReadAhead(reader, _READ_AHEAD, stop)
+        self._path = reader.source.path
+        self._members: dict[str, Member] = {}
+        self._storages: dict[str, Storage] = {}
+        self._big_endian = False
+        self._walked_to: int | None = None
+
+    def read(self) -> None:
+        listing = read_directory(self._reader, self._start, self._stop)
+        self._take_members(self._walk() if listing is None else listing)
+        if "constants.pkl" in self._members:
+            self.file.format = "torchscript"
+        main = self._pickle("data.pkl")
+        order = self._text("byteorder") if self._survives("byteorder") else b"little"
+        if order not in (b"little", b"big"):
+            raise corrupt(self._path, "the byteorder member says neither little nor big")
+        self._big_endian = order == b"big"
+        get_root = self._bind(main, "data")
+        if self.file.format == "torchscript":
+            constants = self._bind(self._pickle("constants.pkl"), "constants")
+            self.file.get_root = lambda: {"state_dict": get_root(), "constants": constants()}
+        else:
+            self.file.get_root = get_root
+        self.file.get_storages = lambda: [self._storage(name) for name in self._members if "/" in name]
+        if self._walked_to is None:
+            self._check_version()
+        else:
+            self.file.findings.append(self._cut_short(main))
+
+    def _take_members(self, listing: dict[str, Member]) -> None:
+        names = [name for name in listing if not name.startswith("__MACOSX/")]
+        pickles = [name for name in names if name.lower().rpartition("/")[2] == "data.pkl"]
+        if not pickles:
+            raise self._no_pickle(names)
+        # The folder of the first member is the one that torch would read.
+        first = next(iter(listing)).partition("/")[0] + "/data.pkl"
+        chosen = next((name for name in pickles if name.lower() == first.lower()), pickles[0])
+        prefix = chosen[: -len("data.pkl")]
+        inside = [name for name in names if name.lower().startswith(prefix.lower())]
+        self.file.inner_name = prefix.rstrip("/")
+        self._members = {name[len(prefix) :].lower(): listing[name] for name in inside if not name.endswith("/")}
+        if len(self._members) != sum(not name.endswith("/") for name in inside):
+            raise corrupt(self._path, "two zip members differ only in case, and torch may read either")
+        if any(not name.startswith(prefix) for name in pickles):
+            message = f"the zip holds several checkpoints: {listed(pickles)}"
+            raise refusal("not-a-checkpoint", self._path, message, "zip each of those folders by itself")
+        if prefix.count("/") != 1 or any(not name.startswith(prefix) for name in listing):
+            self.file.torch_refuses = "it was zipped again, and its members no longer lie in exactly one folder"
+
+    def _no_pickle(self, names: list[str]) -> CheckpointError:
+        if self._walked_to is not None:
+            message = f"the zip breaks off after {self._stop - self._start:,} bytes, before its pickle ends"
+            return refusal("truncated", self._path, message, "no tensor survives in it: copy it again")
+        if any(name.partition("/")[2] in ("version", ".data/version") for name in names):
+            message = "the zip has no data.pkl: torch.save failed while pickling, and wrote no tensor"
+            return refusal("corrupt", self._path, message, "use an earlier checkpoint")
+        self.file.format = "unknown"
+        message = f"a zip archive that torch.save did not write, holding {listed(names) or 'nothing'}"
+        return refusal("not-a-checkpoint", self._path, message, "if a checkpoint is inside, unzip it first")
+
+    def _walk(self) -> dict[str, Member]:
+        sizes: dict[str, int] = {}
+
+        def length_of(name: str, data: int) -> int | None:
+            if not name.endswith("/data.pkl"):
+                return sizes.get(name)
+            stream = PickleStream(self._reader, data, self._stop)
+            pickle = stream.next()
+            if pickle.fault:
+                self.file.pickles.append(pickle)
+                return None
+            folder = name.removesuffix(".pkl")
+            sizes.update((f"{folder}/{key}", size) for key, size in TorchPickle.of(pickle, self._path).sizes.items())
+            return stream.position - data
+
+        members: dict[str, Member] = {}
+        self._walked_to = walk_headers(self._near, self._start, self._stop, members, length_of)
+        return {name: member for name, member in members.items() if not (member.lost and name.endswith(".pkl"))}
+
+    def _survives(self, name: str) -> bool:
+        return name in self._members and not self._members[name].lost
+
+    def _storage(self, name: str, size: int = 0) -> Storage:
+        storage = self._storages.get(name)
+        if storage is None:
+            member = self._members.get(name.lower()) or Member(0, size, size, 0, STORED, lost=size)
+            storage = Storage(self.file.source, member.header_offset, member.size, name, member.crc, True)
+            storage.deflated_size = member.stored_size if member.method == DEFLATED else None
+            storage.big_endian, storage.lost = self._big_endian, member.lost
+            self._storages[name] = storage
+        return storage
+
+    def _text(self, name: str) -> bytes:
+        storage = self._storage(name)
+        return storage.read(self._near, 0, min(storage.size, 64))
+
+    def _pickle(self, name: str) -> TorchPickle:
+        methods = {member.method for member in self._members.values()} - {STORED, DEFLATED}
+        if methods:
+            message = f"the zip uses compression method {min(methods)}, which torch does not read either"
+            raise refusal("corrupt", self._path, message, "unzip it, then zip the folder again with zip -r -0")
+        storage = self._storage(name)
+        if storage.size > limit("pickle-bytes"):
+            raise over_limit("pickle-bytes", self._path, f"{name} has {storage.size:,} bytes")
+        data = storage.read(self._near)
+        if storage.crc and storage.crc != crc32(data):
+            self.file.findings.append(storage.mismatch(crc32(data)).finding)
+        if data not in self._cache:
+            self._cache[data] = TorchPickle.of(read_pickle(data, self._path), self._path)
+        self.file.pickles.append(self._cache[data].pickle)
+        return self._cache[data]
+
+    def _bind(self, described: TorchPickle, folder: str) -> Callable[[], Value]:
+        for key, size in described.sizes.items():
+            member = self._members.get(f"{folder}/{key.lower()}")
+            if member is None and self._walked_to is None:
+                raise corrupt(self._path, f"the zip has no member {folder}/{key}, which its pickle needs")
+            if member is not None and member.size != size:
+                raise corrupt(self._path, f"{folder}/{key} has {member.size:,} bytes, but the pickle needs {size:,}")
+        get_root = described.bind(
+            self._path,
+            lambda key: self._storage(f"{folder}/{key}", described.sizes[key]),
+            partial(storage_from_bytes, self._path),
+        )
+        if described.fault:
+            raise CheckpointError(replace(described.fault, path=self._path))
+        if self._walked_to is None and self._is_unwritten([f"{folder}/{key}" for key in described.sizes]):
+            message = "its tensors have no CRC and start with zeros, as torch.serialization.skip_data leaves them"
+            help = "unless they are meant to be zero, use the file that has the data"
+            self.file.findings.append(warning("partial-weights", self._path, message, help))
+            self.file.is_unwritten = True
+        return get_root
+
+    def _is_unwritten(self, names: list[str]) -> bool:
+        """`skip_data` leaves holes without a CRC, beside a pickle that has one. They may have been filled since."""
+        large = [name for name in names if self._members[name.lower()].size > _SAMPLE_BYTES]
+        if not large or not self._members["data.pkl"].crc or any(self._members[name.lower()].crc for name in large):
+            return False
+        sampled = dict.fromkeys((large[0], large[len(large) // 2], large[-1]))
+        return not any(any(self._storage(name).read(self._near, 0, _SAMPLE_BYTES)) for name in sampled)
+
+    def _check_version(self) -> None:
+        name = ".data/version" if ".data/version" in self._members else "version"
+        if name not in self._members:
+            self.file.torch_refuses = "the zip has no version member"
+        elif self._text(name).strip() not in _SUPPORTED_VERSIONS:
+            self.file.torch_refuses = "the zip's version member holds no number from 1 to 10"
+
+    def _cut_short(self, main: TorchPickle) -> Finding:
+        storages = [self._storage(f"data/{key}", size) for key, size in main.sizes.items()]
+        lost = [storage.lost for storage in storages if storage.lost]
+        size = self._stop - self._start
+        if not lost:
+            message = f"the zip's directory is gone from the end of its {size:,} bytes, but every tensor is there"
+            return error(
+                "truncated", self._path, message, f"rebuild it, losing nothing: {command('repair', self._path)}"
+            )
+        message = (
+            f"the zip breaks off at byte {min(self._walked_to or 0, self._stop):,}: "
+            f"{len(lost):,} of its {counted(len(storages), 'storage')} lack {human_bytes(sum(lost))}"
+        )
+        help = f"copy it again, or see what survives: {command('repair', self._path)}"
+        return error("truncated", self._path, message, help)

@@ -1,0 +1,1 @@
+"""DeepSpeed's tag folders, at every ZeRO stage."""

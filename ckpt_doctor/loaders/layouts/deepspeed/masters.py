@@ -1,0 +1,83 @@
+"""The fp32 masters of one model-parallel rank, by name. Experts get their global numbers."""
+
+import re
+from collections.abc import Sequence
+
+from ckpt_doctor.core.findings import corrupt, refusal
+from ckpt_doctor.core.tensors.recipes import AnyTensor, Shape, Tensor
+from ckpt_doctor.loaders.layouts.deepspeed.partitions import merge_flat_group, merge_split_parameters
+from ckpt_doctor.loaders.layouts.deepspeed.records import ModelStates, OptimizerStates
+
+_EXPERT_NAME = re.compile(r"(?P<layer>.*deepspeed_moe\.experts\.deepspeed_experts\.)(?P<id>[0-9]{1,9})(?P<rest>\..*)")
+
+
+def merge_masters(
+    model: ModelStates, ranks: Sequence[OptimizerStates], module_weights: dict[str, AnyTensor]
+) -> dict[str, Tensor]:
+    first = ranks[0]
+    for rank in ranks:
+        if rank.partition_counts != first.partition_counts or (model.groups and len(model.groups) != len(rank.masters)):
+            message = f"its {len(rank.masters)} parameter groups are not those of {model.file.source.name}"
+            raise refusal("mixed-shards", rank.file.path, message, "replace it with this rank's file of the same save")
+    masters: dict[str, Tensor] = {}
+    for group, count in enumerate(first.partition_counts):
+        teams = _teams(model, ranks, count)
+        shapes = model.groups[group] if model.groups else _shapes_from_fragments(model, teams[0], group, module_weights)
+        if len(teams) > 1 and not all(map(_EXPERT_NAME.fullmatch, shapes)):
+            raise corrupt(first.file.path, f"group {group} is not spread over all ranks, yet is no group of experts")
+        for expert_rank, team in enumerate(teams):
+            parts = [rank.masters[group] for rank in team]
+            if first.stage == 3:
+                masters |= merge_split_parameters(shapes, parts)
+            else:
+                merged = merge_flat_group(shapes, parts, first.alignment_paddings(group))
+                masters |= (
+                    _renumbered(merged, expert_rank, model, module_weights, len(teams)) if expert_rank else merged
+                )
+    return masters
+
+
+def _teams(model: ModelStates, ranks: Sequence[OptimizerStates], count: int) -> list[Sequence[OptimizerStates]]:
+    """For each expert-parallel rank, the ranks that share its experts. Other groups have one team of all."""
+    if len(ranks) % count:
+        raise corrupt(ranks[0].file.path, f"a group has {count} partitions, which does not divide {len(ranks)} ranks")
+    teams = len(ranks) // count
+    if model.setting("use_data_before_expert_parallelism") is True:
+        return [ranks[team * count : (team + 1) * count] for team in range(teams)]
+    return [ranks[team::teams] for team in range(teams)]
+
+
+def _renumbered(
+    merged: dict[str, Tensor],
+    expert_rank: int,
+    model: ModelStates,
+    module_weights: dict[str, AnyTensor],
+    expert_ranks: int,
+) -> dict[str, Tensor]:
+    """`param_shapes` counts each expert-parallel rank's experts from 0."""
+    layers = dict.fromkeys(match["layer"] for match in map(_EXPERT_NAME.fullmatch, module_weights) if match)
+    counts = model.experts_per_layer
+    if len(layers) != len(counts):
+        message = f"it counts {len(counts)} MoE layers, but the expert files hold {len(layers)}"
+        raise refusal("mixed-shards", model.file.path, message, "fetch the expert files of the same save")
+    local_experts = {layer: count // expert_ranks for layer, count in zip(layers, counts, strict=True)}
+    renamed = {}
+    for name, tensor in merged.items():
+        match = _EXPERT_NAME.fullmatch(name)
+        if match is None or match["layer"] not in local_experts:
+            raise corrupt(model.file.path, f"no expert file holds the layer of {name}")
+        number = expert_rank * local_experts[match["layer"]] + int(match["id"])
+        renamed[f"{match['layer']}{number}{match['rest']}"] = tensor
+    return renamed
+
+
+def _shapes_from_fragments(
+    model: ModelStates, team: Sequence[OptimizerStates], group: int, module_weights: dict[str, AnyTensor]
+) -> dict[str, Shape]:
+    """Up to 0.16.9 an MoE model file has no `param_shapes`, but each rank lists the parameters that it has part of."""
+    order = [name for rank in team for name, _ in sorted(rank.fragment_starts(group).items(), key=lambda e: e[1])]
+    is_reordered = model.setting("zero_optimization", "round_robin_gradients") is True
+    if is_reordered or not order or any(name not in module_weights for name in order):
+        message = "it has no param_shapes, so the master weights have no names"
+        raise refusal("unsupported-layout", model.file.path, message, "take the 16-bit copy with --weights module")
+    return {name: module_weights[name].shape for name in order}

@@ -1,0 +1,55 @@
+"""The state_dict in the training dtype: `module`, and the files of experts and pipeline layers."""
+
+from itertools import pairwise
+
+from ckpt_doctor.core.findings import CheckpointError, Finding
+from ckpt_doctor.core.tensors.recipes import AnyTensor
+from ckpt_doctor.core.text import listed
+from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.layouts.deepspeed.records import ModelStates
+from ckpt_doctor.loaders.layouts.deepspeed.tag import Tag
+from ckpt_doctor.loaders.layouts.state_dicts import flattened
+
+
+def read_module_weights(tag: Tag, models: list[ModelStates], left_out: list[str]) -> dict[str, AnyTensor]:
+    module_weights = flattened(models[0].entries["module"], models[0].file.path, left_out)
+    for _, file in sorted(tag.experts.items()):
+        module_weights |= _tensors_of(file, left_out)
+    for index, file in sorted(tag.layers.items()):
+        module_weights |= {f"{index}.{name}": tensor for name, tensor in _tensors_of(file, left_out).items()}
+    return module_weights
+
+
+def _tensors_of(file: File, left_out: list[str]) -> dict[str, AnyTensor]:
+    if file.errors:
+        raise CheckpointError(file.errors[0])
+    return flattened(file.root, file.path, left_out)
+
+
+def missing_experts(tag: Tag, model: ModelStates) -> Finding | None:
+    absent = [
+        f"layer_{layer}_expert_{expert}_mp_rank_00_model_states.pt"
+        for layer, count in enumerate(model.experts_per_layer)
+        for expert in range(count)
+        if (layer, expert) not in tag.experts
+    ]
+    return tag.missing(absent, "the weights of an expert") if absent else None
+
+
+def missing_layers(tag: Tag, models: list[ModelStates]) -> Finding | None:
+    """Indices may skip, so only the names of parameters and buffers tell which layers there were."""
+    recorded = [name for model in models for names in (*(model.groups or ()), model.buffers) for name in names]
+    indices = {int(head) for name in recorded if (head := name.partition(".")[0]).isdecimal() and len(head) < 10}
+    absent = [f"layer_{index:02}-model_states.pt" for index in sorted(indices - tag.layers.keys())]
+    if not absent and not tag.layers:
+        absent = ["layer_00-model_states.pt"]
+    return tag.missing(absent, "the weights of a pipeline layer") if absent else None
+
+
+def skipped_layers(tag: Tag) -> list[str]:
+    """A remark on gaps in the layer numbers. Nothing records a frozen or tied layer, or any layer without ZeRO."""
+    present = sorted(tag.layers)
+    after = [later for earlier, later in pairwise([-1, *present]) if later > earlier + 1]
+    if not after:
+        return []
+    return [f"layer numbers skip before {listed(after)}: a function has no file, but check that none was lost"]

@@ -1,0 +1,184 @@
+"""What DeepSpeed's model and optimizer files say, with the types checked once."""
+
+from dataclasses import dataclass, field, replace
+
+from ckpt_doctor.core.findings import CheckpointError, Finding, corrupt
+from ckpt_doctor.core.tensors.recipes import Shape, Tensor, is_shape
+from ckpt_doctor.core.text import command
+from ckpt_doctor.core.values.numbers import as_count, as_number
+from ckpt_doctor.core.values.tree import Instance, Value, key_text
+from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+
+_MOST_RANKS = 1 << 20
+_BATCH_SETTINGS = ("train_batch_size", "gradient_accumulation_steps")
+
+
+@dataclass(frozen=True, repr=False)
+class ModelStates:
+    file: File
+    entries: dict[Value, Value]
+    groups: list[dict[str, Shape]] | None
+    """`param_shapes`: each group's parameters, in the order of its flat buffer."""
+    frozen: dict[str, Shape] | None
+    fragments: dict[Value, Value]
+    buffers: list[str]
+    shared: dict[str, str]
+
+    @classmethod
+    def of(cls, file: File) -> "ModelStates":
+        entries = _entries(file, "module")
+        groups, frozen = entries.get("param_shapes"), entries.get("frozen_param_shapes")
+        return cls(
+            file,
+            entries,
+            None if groups is None else [_shapes(file, group) for group in _listed(groups)],
+            None if frozen is None else _shapes(file, frozen),
+            _dict(entries.get("frozen_param_fragments")),
+            [name for name in _listed(entries.get("buffer_names")) if isinstance(name, str)],
+            {key_text(alias): key_text(name) for alias, name in _dict(entries.get("shared_params")).items()},
+        )
+
+    def count(self, key: str) -> int | None:
+        return as_count(self.entries.get(key))
+
+    def setting(self, *keys: str, under: str = "ds_config") -> Value:
+        value = self.entries.get(under)
+        for key in keys:
+            value = _dict(value).get(key)
+        return value
+
+    def world_size(self, key: str) -> int | None:
+        size = self.count(key)
+        if size is not None and not 0 < size <= _MOST_RANKS:
+            raise corrupt(self.file.path, f"{key} is {size:,}")
+        return size
+
+    @property
+    def optimizer_steps(self) -> int | None:
+        steps = self.count("global_steps")
+        return None if steps is None else steps - (self.count("skipped_steps") or 0)
+
+    @property
+    def experts_per_layer(self) -> list[int]:
+        counts = [as_count(count) or 0 for count in _listed(self.entries.get("num_experts"))]
+        if sum(counts) > _MOST_RANKS:
+            raise corrupt(self.file.path, f"num_experts adds up to {sum(counts):,}")
+        return counts
+
+    @property
+    def excludes_frozen(self) -> bool:
+        """Only telling in stages 2 and 3."""
+        return "frozen_param_shapes" in self.entries and self.frozen is None
+
+
+@dataclass(frozen=True, repr=False)
+class OptimizerStates:
+    file: File
+    entries: dict[Value, Value]
+    stage: int
+    masters: list[Tensor]
+    partition_counts: list[int]
+
+    @classmethod
+    def of(cls, file: File) -> "OptimizerStates":
+        entries = _dict(_entries(file, "optimizer_state_dict")["optimizer_state_dict"])
+        masters = entries.get("fp32_flat_groups", entries.get("single_partition_of_fp32_groups"))
+        if not isinstance(masters, list) or not all(isinstance(t, Tensor) and len(t.shape) == 1 for t in masters):
+            raise corrupt(file.path, "it holds no list of flat master weights, as a ZeRO optimizer file must")
+        counts = entries.get("partition_count")
+        counts = counts if isinstance(counts, list) else [counts] * len(masters)
+        if len(counts) != len(masters) or not all(type(n) is int and 0 < n <= _MOST_RANKS for n in counts):
+            raise corrupt(file.path, "its partition_count is malformed")
+        return cls(file, entries, _stage(entries), masters, counts)
+
+    @property
+    def world_size(self) -> int:
+        return max(self.partition_counts, default=1)
+
+    def alignment_paddings(self, group: int) -> list[int]:
+        groups = _listed(self.entries.get("param_alignment_paddings"))
+        return [as_count(padding) or 0 for padding in _listed(groups[group])] if group < len(groups) else []
+
+    def fragment_starts(self, group: int) -> dict[str, int]:
+        """`param_slice_mappings`: where each parameter's part starts in this rank's partition."""
+        groups = _listed(self.entries.get("param_slice_mappings"))
+        return {
+            key_text(name): as_count(_dict(address.state if isinstance(address, Instance) else address).get("start"))
+            or 0
+            for name, address in (_dict(groups[group]) if group < len(groups) else {}).items()
+        }
+
+    @property
+    def step(self) -> int | None:
+        """How often the inner optimizer has stepped."""
+        states, groups = self._inner()
+        steps = (as_count(_dict(each).get("step")) for each in (*states[:1], *groups[:1]))
+        return next((step for step in steps if step is not None), None)
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """What is the same on all ranks of one save."""
+        rates = [str(as_number(_dict(group).get("lr")))[:30] for group in self._inner()[1]]
+        config = _dict(self.file.root.get("ds_config"))
+        return {
+            **{key: str(as_count(config.get(key))) for key in _BATCH_SETTINGS},
+            "ZeRO stage": str(self.stage),
+            "DeepSpeed release": key_text(self.file.root.get("ds_version")),
+            "learning rate": ", ".join(rates),
+        }
+
+    def _inner(self) -> tuple[list[Value], list[Value]]:
+        inner = self.entries.get("base_optimizer_state", self.entries.get("optimizer_state_dict"))
+        if isinstance(inner, list):  # An elastic checkpoint.
+            return inner, []
+        return list(_dict(_dict(inner).get("state")).values()), _listed(_dict(inner).get("param_groups"))
+
+
+def _stage(entries: dict[Value, Value]) -> int:
+    if "fp32_flat_groups" in entries:
+        return 3
+    match entries.get("zero_stage"):
+        case 2 | Instance(args=[2] | [_, "gradients"]):
+            return 2
+    return 1  # BF16_Optimizer records none.
+
+
+def _entries(file: File, needed: str) -> dict[Value, Value]:
+    if file.errors:
+        raise CheckpointError(file.errors[0])
+    root = file.root
+    if not isinstance(root, dict) or needed not in root:
+        raise corrupt(file.path, f"it is named like one of DeepSpeed's files, but has no {needed}")
+    return root
+
+
+def _dict(value: Value) -> dict[Value, Value]:
+    return value if isinstance(value, dict) else {}
+
+
+def _listed(value: Value) -> list[Value]:
+    return list(value) if isinstance(value, (list, tuple)) else [] if value is None else [value]
+
+
+def _shapes(file: File, value: Value) -> dict[str, Shape]:
+    if not isinstance(value, dict) or not all(isinstance(name, str) and is_shape(s) for name, s in value.items()):
+        raise corrupt(file.path, "its parameter shapes are malformed")
+    return {name: tuple(shape) for name, shape in value.items()}
+
+
+@dataclass(eq=False, repr=False)
+class ZeroCheckpoint(Checkpoint):
+    """Also keeps the evidence by which the analyzer tells whether the ranks belong together."""
+
+    stage: int = 0
+    ranks: list[OptimizerStates] = field(default_factory=list)
+    optimizer_steps: int | None = None
+    masters_and_copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    def offering_copy(self, finding: Finding) -> Finding:
+        """Before stage 3, the model file has every weight in 16 bits."""
+        if self.stage == 3:
+            return finding
+        cure = command("convert", self.path, "--to", "safetensors", "--weights", "module")
+        return replace(finding, help=f"{finding.help.partition(': ')[0]}; or take the 16-bit copy: {cure}")

@@ -1,0 +1,1 @@
+"""FSDP state saved as one torch file for each rank."""

@@ -1,0 +1,1 @@
+"""The files that Trainer writes beside the weights, and its log."""

@@ -1,0 +1,154 @@
+"""A folder that Trainer wrote: its step, its arguments, its release and its neighbours."""
+
+import os
+import re
+from contextlib import suppress
+from functools import cached_property
+from pathlib import PurePosixPath
+from typing import Any
+
+from ckpt_doctor.core.findings import CheckpointError
+from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.values.tree import Instance, Symbol, Value
+from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.formats.json_files import read_json_object
+from ckpt_doctor.loaders.trainer.fields import FIELDS, Version
+from ckpt_doctor.loaders.trainer.state import StateText, read_state_text
+
+CHECKPOINT_FOLDER = re.compile(r"(?P<tmp>tmp-)?checkpoint-(?P<step>[0-9]{1,18})")
+INCOMPLETE_MARK = "checkpoint-is-incomplete.txt"
+LOSSES_HEADING = b"ckpt-doctor repair --allow-lossy gave up what follows. Delete this file to accept that.\n"
+RNG_FILE = re.compile(r"rng_state(?:_[0-9]+)?\.pth")
+SCHEDULER = "scheduler.pt"
+_OPTIMIZER = re.compile(r"(?:rank[0-9]+-of-[0-9]+-)?optimizer(?:\.pt(?:_.*)?|\.bin|_[0-9]+)")
+_ENUM_VALUES = {"ADAMW_BNB": "adamw_bnb_8bit", "PAGED_ADAMW": "paged_adamw_32bit", "PAGED_LION": "paged_lion_32bit"}
+
+
+def enum_value(value: Value) -> Value:
+    """The value of a pickled enum member. Anything else stays as it is."""
+    match value:
+        case Instance("builtins.getattr", [Symbol(owner), str(member)]):
+            # Python 3.11 pickles the member's name. In transformers, the value is that in lower case.
+            return _ENUM_VALUES.get(member, member.lower()) if owner.startswith("transformers.") else member
+        case Instance(_, [str() | int() | float() as plain], kwargs, None, items, []) if not kwargs and not items:
+            return plain
+    return value
+
+
+def parse_version(text: object) -> Version | None:
+    match = re.match(r"v?([0-9]{1,4})\.([0-9]{1,4})(?![0-9])", text) if isinstance(text, str) else None
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def named_step(name: str) -> int | None:
+    match = CHECKPOINT_FOLDER.fullmatch(name)
+    return int(match["step"]) if match else None
+
+
+def checkpoints_in(run: Folder) -> list[Folder]:
+    """Those that Trainer named, oldest first."""
+    found = [folder for name, folder in run.folders.items() if CHECKPOINT_FOLDER.fullmatch(name)]
+    return sorted(found, key=lambda folder: (named_step(folder.name), not folder.name.startswith("tmp-")))
+
+
+class TrainerFolder:
+    """Reads each file when first asked. A file that is damaged counts as absent: its loader reports it."""
+
+    def __init__(self, folder: Folder, files: FileCache, state_name: str = names.TRAINER_STATE) -> None:
+        self.folder, self.files, self.state_name = folder, files, state_name
+
+    @property
+    def is_trainers(self) -> bool:
+        return names.TRAINER_STATE in self.folder.files or names.TRAINING_ARGS in self.folder.files
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """Saved to be resumed, unlike a final model."""
+        has_state = SCHEDULER in self.folder.files or any(map(RNG_FILE.fullmatch, self.folder.files))
+        return self.is_trainers and (has_state or self.has_optimizer or named_step(self.folder.name) is not None)
+
+    @cached_property
+    def tags(self) -> list[Folder]:
+        """DeepSpeed's folders, as Trainer names them."""
+        return [folder for name, folder in self.folder.folders.items() if re.fullmatch("global_step[0-9]+", name)]
+
+    @property
+    def has_optimizer(self) -> bool:
+        return bool(self.tags) or any(map(_OPTIMIZER.fullmatch, [*self.folder.files, *self.folder.folders]))
+
+    @property
+    def may_have_weights(self) -> bool:
+        """A subclass of Trainer can save them under any name, or in a folder."""
+        others = (names.STATE_FILE.fullmatch, names.PLAINLY_OTHER.fullmatch, names.is_ignored_file, "latest".__eq__)
+        return any(
+            not any(is_other(name) for is_other in others) for name in [*self.folder.files, *self.folder.folders]
+        )
+
+    @property
+    def is_salvaged(self) -> bool:
+        """Whether the mark of an incomplete save is the list of losses that `repair` leaves."""
+        mark = self.folder.files.get(INCOMPLETE_MARK)
+        with suppress(CheckpointError):
+            return mark is not None and mark.read(0, len(LOSSES_HEADING)) == LOSSES_HEADING
+        return False
+
+    @cached_property
+    def text(self) -> StateText:
+        with suppress(CheckpointError):
+            if source := self.folder.files.get(self.state_name):
+                return read_state_text(source)
+        return StateText()
+
+    def root(self, name: str) -> Value:
+        source = self.folder.files.get(name)
+        return self.files.load(source).root if source else None
+
+    @cached_property
+    def args(self) -> dict[Value, Value]:
+        """The fields of `training_args.bin`."""
+        root = self.root(names.TRAINING_ARGS)
+        fields = root.fields if isinstance(root, Instance) else root if isinstance(root, dict) else {}
+        return {name: enum_value(value) for name, value in fields.items()}
+
+    @cached_property
+    def version(self) -> Version | None:
+        """The transformers release that saved the folder, if a config records it."""
+        for name in ("config.json", "generation_config.json"):
+            with suppress(CheckpointError):
+                config = read_json_object(self.folder.files[name], "corrupt", "") if name in self.folder.files else {}
+                if version := parse_version(config.get("transformers_version")):
+                    return version
+        return None
+
+    @property
+    def step(self) -> int | None:
+        step = self.text.fields.get("global_step")
+        return step if FIELDS["global_step"].kind.accepts(step) else named_step(self.folder.name)
+
+    def best_folder(self, recorded: str, step: int | None) -> Folder | None:
+        """Where the checkpoint that `best_model_checkpoint` names lies now."""
+        name = _parts(recorded)[-1:]
+        for folder in (self.folder, self.folder.parent):
+            with suppress(CheckpointError):
+                if name and folder and name[0] in folder.folders:
+                    return folder.folders[name[0]]
+        return self.folder if name and step is not None and named_step(name[0]) == step else None
+
+
+def _parts(recorded: str) -> tuple[str, ...]:
+    return tuple(part for part in PurePosixPath(recorded.replace("\\", "/")).parts if part != "..")
+
+
+def still_leads_to(recorded: Any, path: str | None) -> bool:
+    """Whether a path that the run recorded can mean the folder at `path` or, without one, any folder."""
+    if not isinstance(recorded, str) or "\0" in recorded:
+        return False
+    if path is None:
+        return os.path.isdir(recorded)
+    # We do not know the run's working directory, so a relative path only has to fit the end.
+    parts = _parts(recorded)
+    ends = (PurePosixPath(full(path)).parts[-len(parts) :] for full in (os.path.abspath, os.path.realpath))
+    with suppress(ValueError):
+        return parts in ends or os.path.realpath(recorded) == os.path.realpath(path)
+    return False

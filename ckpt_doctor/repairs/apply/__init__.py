@@ -1,0 +1,1 @@
+"""Carrying out cures, in place or into a copy."""

@@ -1,0 +1,1 @@
+"""Rebuilding and mending `trainer_state.json`."""

@@ -1,0 +1,52 @@
+"""The step at which a checkpoint was saved, from the files that know it besides its state."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from ckpt_doctor.core.findings import CheckpointError
+from ckpt_doctor.core.values.numbers import as_count
+from ckpt_doctor.core.values.tree import Value
+from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.trainer.folder import SCHEDULER, TrainerFolder, named_step
+
+_OPTIMIZER = "optimizer.pt"
+
+
+class SavedStep(NamedTuple):
+    step: int
+    source: str
+    doubts: list[str]
+
+
+def find_step(trainer: TrainerFolder) -> SavedStep | None:
+    witnesses = dict(_witnesses(trainer))
+    if not witnesses:
+        return None
+    step = next(iter(witnesses.values()))
+    # The counters can lag behind the step, but never run ahead of it. If they all do, the folder was renamed.
+    counters = list(witnesses.values())[1:]
+    if len(counters) > 1 and len(set(counters)) == 1:
+        step = max(step, counters[0])
+    source = ", ".join(name for name, value in witnesses.items() if value == step)
+    doubts = [f"the step is taken as {step}, but {name} says {n}" for name, n in witnesses.items() if n != step]
+    return SavedStep(step, source, doubts)
+
+
+def _witnesses(trainer: TrainerFolder) -> Iterator[tuple[str, int]]:
+    """The most reliable first."""
+    counts: dict[str, Value] = {"the folder's name": named_step(trainer.folder.name)}
+    for tag in trainer.tags[-1:]:
+        for source in [file for name, file in tag.files.items() if names.ZERO_MODEL.fullmatch(name)][:1]:
+            counts[tag.name] = _member(trainer.files.load(source).root, "global_steps")
+    counts[SCHEDULER] = _member(trainer.root(SCHEDULER), "last_epoch")
+    moments = _member(trainer.root(_OPTIMIZER), "state")
+    counts[_OPTIMIZER] = _member(next(iter(moments.values()), None), "step") if isinstance(moments, dict) else None
+    for name, value in counts.items():
+        with suppress(CheckpointError):
+            if (step := as_count(value)) is not None:
+                yield name, step
+
+
+def _member(value: Value, key: str) -> Value:
+    return value.get(key) if isinstance(value, dict) else None
