@@ -7,9 +7,11 @@ from functools import cached_property
 from ckpt_doctor.analyzer.checks.latest_file import check_latest, read_latest
 from ckpt_doctor.analyzer.checks.trainer import check_trainer_folder
 from ckpt_doctor.analyzer.consistency import load_checked
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, Severity, error, misuse, refusal
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.folders import Folder
-from ckpt_doctor.core.text import command, listed
+from ckpt_doctor.core.text import listed
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.multi_node import join_nodes
 from ckpt_doctor.loaders.discovery.survey import Candidate, Survey, survey
@@ -38,12 +40,12 @@ def choose_among(surveys: list[Survey], files: FileCache, choice: WeightChoice) 
         if chooser.chosen[checkpoint] not in other.candidates:
             message = f"it holds no further part of the checkpoint in {checkpoint.path}"
             help = "several PATHs must be the nodes' folders of one checkpoint; take others one at a time"
-            raise refusal("ambiguous", other.path, message, help)
+            raise refusal(Code.AMBIGUOUS, other.path, message, help)
     is_deepspeed = any(candidate.layout == "deepspeed" for candidate in chooser.chosen.values())
     if not is_deepspeed and (choice.tag or choice.weights == "master"):
         flag = "--tag" if choice.tag else "--weights master"
         message = f"{flag} needs DeepSpeed's shards, and none are here"
-        raise refusal("no-weights", checkpoint.path, message, "leave it out")
+        raise refusal(Code.NO_WEIGHTS, checkpoint.path, message, "leave it out")
     return checkpoint
 
 
@@ -53,7 +55,7 @@ def _leads(found: Survey) -> int:
 
 
 def nothing_to_examine(path: str) -> Finding:
-    return error("not-a-checkpoint", path, "there is no checkpoint in this folder", "check the path")
+    return error(Code.NOT_A_CHECKPOINT, path, "there is no checkpoint in this folder", "check the path")
 
 
 class _Chooser:
@@ -67,8 +69,8 @@ class _Chooser:
             return self._from_shards(found.candidates[0])
         checkpoint = self._in_folder(found.folder)
         if checkpoint is None and found.candidates:
-            help = f"see what it holds, and give one file: {command('scan', found.path)}"
-            raise refusal("no-weights", found.path, "this folder holds training state, but no weights", help)
+            help = Help("see what it holds, and give one file", command("scan", found.path))
+            raise refusal(Code.NO_WEIGHTS, found.path, "this folder holds training state, but no weights", help)
         if checkpoint is None:
             raise CheckpointError(nothing_to_examine(found.path))
         return checkpoint
@@ -130,7 +132,7 @@ class _Chooser:
         tag = self._choice.tag
         if candidate.layout == "deepspeed" and tag not in (None, "latest", candidate.folders[0].name):
             message = f"the path is the tag {candidate.folders[0].name}, but --tag asks for {tag}"
-            raise refusal("ambiguous", candidate.path, message, "give the folder above it, or leave out --tag")
+            raise refusal(Code.AMBIGUOUS, candidate.path, message, "give the folder above it, or leave out --tag")
         return self._load(candidate)
 
     def _from_tags(self, folder: Folder, tags: dict[str, Candidate]) -> Checkpoint:
@@ -138,7 +140,7 @@ class _Chooser:
         tag = asked.rstrip("/") if asked else read_latest(folder)
         if asked and tag not in tags:
             help = f"the tags are {listed(tags, 12)}"
-            raise refusal("missing-file", folder.join(asked), "there is no such tag", help)
+            raise refusal(Code.MISSING_FILE, folder.join(asked), "there is no such tag", help)
         if tag is not None and tag not in tags:
             raise CheckpointError(next(check_latest(folder, list(tags))))
         if tag is None:
@@ -196,11 +198,11 @@ class _Chooser:
         try:
             checkpoint = self._in_folder(folder)
         except CheckpointError as failure:
-            if failure.finding.code == "ambiguous":
+            if failure.finding.code == Code.AMBIGUOUS:
                 raise
             return None, failure.finding
         findings = [*(checkpoint.faults if checkpoint else ()), *check_trainer_folder(folder, self._files)]
-        flaws = (f for f in findings if f.severity is Severity.ERROR or f.code == "unfinished-save")
+        flaws = (f for f in findings if f.severity is Severity.ERROR or f.code == Code.UNFINISHED_SAVE)
         return checkpoint, next(flaws, None)
 
 
@@ -208,7 +210,7 @@ def _require_one(folder: Folder, paths: list[str]) -> None:
     if len(paths) > 1:
         inside = [path.removeprefix(folder.join("")) for path in paths]
         message = f"it holds {len(paths)} separate checkpoints: {listed(inside, 12)}"
-        raise refusal("ambiguous", folder.path, message, f"give the one you want as the path, such as {paths[-1]}")
+        raise refusal(Code.AMBIGUOUS, folder.path, message, f"give the one you want as the path, such as {paths[-1]}")
 
 
 def _newest_first(folders: list[Folder]) -> list[Folder]:
@@ -228,10 +230,10 @@ def _mention_subfolders(model: Checkpoint, subfolders: list[Folder]) -> None:
         model.remarks.append(f"took the run's final model, {model.path}")
     if steps and model.faults:
         cure = command("convert", steps[-1].path, "--to", "safetensors")
-        model.faults[0] = replace(model.faults[0], help=f"take the run's last checkpoint: {cure}")
+        model.faults[0] = replace(model.faults[0], help=Help("take the run's last checkpoint", cure))
 
 
 def _may_hold_weights(checkpoint: Checkpoint, candidate: Candidate) -> bool:
     if checkpoint.faults:
         return not (candidate.is_guess and checkpoint.kind in ("unknown", "pickle"))
-    return not (checkpoint.undecided and checkpoint.undecided.code == "no-weights")
+    return not (checkpoint.undecided and checkpoint.undecided.code == Code.NO_WEIGHTS)

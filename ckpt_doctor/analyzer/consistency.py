@@ -1,13 +1,14 @@
 """Loads a checkpoint and runs the checks that must pass before its weights are believed."""
 
-from ckpt_doctor.analyzer.checks.expansion import require_proportionate
 from ckpt_doctor.analyzer.checks.hollow import check_hollow
 from ckpt_doctor.analyzer.checks.trainer import trainer_step
 from ckpt_doctor.core.findings import CheckpointError, Finding
+from ckpt_doctor.core.limits import require_proportionate
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.values.descent import collector_paused
 from ckpt_doctor.loaders.discovery.survey import Candidate
 from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.formats.file import size_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
 from ckpt_doctor.loaders.layouts.dcp.load import DistributedCheckpoint
 from ckpt_doctor.loaders.layouts.deepspeed.checks import check_zero
@@ -35,7 +36,7 @@ def _check(checkpoint: Checkpoint, candidate: Candidate, files: FileCache) -> No
     else:
         _check_ranks(checkpoint)
     size = sum(tensor.nbytes for tensor in checkpoint.weights.values() if isinstance(tensor, Tensor))
-    require_proportionate(size, checkpoint.files, checkpoint.path)
+    require_proportionate(size, size_of(checkpoint.files), checkpoint.path)
 
 
 def _check_ranks(checkpoint: Checkpoint) -> None:

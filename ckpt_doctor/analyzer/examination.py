@@ -9,6 +9,7 @@ from ckpt_doctor.analyzer.checks.trainer import check_trainer_folder
 from ckpt_doctor.analyzer.checks.zip_headers import check_zip_headers
 from ckpt_doctor.analyzer.choice import nothing_to_examine
 from ckpt_doctor.analyzer.consistency import load_checked
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, UsageError, error, warning
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.loaders.discovery import names
@@ -88,10 +89,10 @@ def _load_candidates(found: Examination, files: FileCache) -> dict[Candidate, li
         if _is_spare_index(candidate, checkpoint, candidates):
             message = "none of its shards is here, but the folder has the model in another form"
             help = "nothing needs it unless that form is asked for: delete it, or download its shards"
-            found.findings.append(warning("missing-file", checkpoint.files[0].path, message, help))
+            found.findings.append(warning(Code.MISSING_FILE, checkpoint.files[0].path, message, help))
             continue
         found.findings += checkpoint.faults + checkpoint.findings
-        holds_none = checkpoint.undecided and checkpoint.undecided.code == "no-weights" and not checkpoint.faults
+        holds_none = checkpoint.undecided and checkpoint.undecided.code == Code.NO_WEIGHTS and not checkpoint.faults
         is_listed = any(other.path == checkpoint.path for other in found.checkpoints if candidate.layout == "file")
         if not (holds_none or candidate.is_training_state or is_listed):
             found.checkpoints.append(checkpoint)
@@ -139,4 +140,4 @@ def _check_folders(found: Survey, files: FileCache) -> Iterator[Finding]:
             single = candidate.folders[0].files.get(name)
             if single and name not in candidate.sources:
                 message = "it lies beside shards or an index of the same name, and from_pretrained takes it silently"
-                yield error("mixed-shards", single.path, message, "move the older of the two forms away")
+                yield error(Code.MIXED_SHARDS, single.path, message, "move the older of the two forms away")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ckpt_doctor.analyzer.checks.trainer import missing_for_resume
 from ckpt_doctor.analyzer.examination import Examination, examine
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Severity
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.values.tree import key_text
@@ -57,7 +58,7 @@ def _newest_first(run: Folder, files: FileCache) -> Iterator[_Judged]:
 
 def _damage(examination: Examination) -> str:
     for finding in examination.findings:
-        if finding.severity is Severity.ERROR or finding.code == "unfinished-save":
+        if finding.severity is Severity.ERROR or finding.code == Code.UNFINISHED_SAVE:
             name = finding.path.rpartition("/")[2]
             return finding.message if name in finding.message else f"{name}: {finding.message}"
     return ""

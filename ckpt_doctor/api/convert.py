@@ -11,6 +11,7 @@ from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.converters.plan import DTYPE_FLAGS, ConvertOptions, Plan, make_plan
 from ckpt_doctor.converters.selection import Selection
 from ckpt_doctor.converters.stream.run import Streamed, write_outputs
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, misuse, os_failure, warning
 from ckpt_doctor.core.io.staging import staged
 from ckpt_doctor.core.limits import applying
@@ -115,7 +116,9 @@ def _result(plan: Plan, streamed: Streamed | None) -> ConvertResult:
     findings = list(dict.fromkeys(plan.findings))
     if streamed and streamed.overflowed:
         message = f"values too large for the new dtype became infinite in {listed(streamed.overflowed)}"
-        findings.append(warning("non-finite", str(plan.destination.path), message, "convert with --dtype bf16 or fp32"))
+        findings.append(
+            warning(Code.NON_FINITE, str(plan.destination.path), message, "convert with --dtype bf16 or fp32")
+        )
     return ConvertResult(
         schema_version=SCHEMA_VERSION,
         path=str(plan.destination.path),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.analyzer.resumable import Skipped, newest_resumable
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.loaders.discovery.survey import PathLike, locate
@@ -28,5 +29,5 @@ def latest(run: PathLike = ".", *, limits: Mapping[str, int] | None = None) -> L
         folder, file = locate(os.fspath(run))
         if file is not None or folder is None:
             help = "give the folder that holds the run's checkpoints"
-            raise refusal("not-a-checkpoint", file.path if file else os.fspath(run), "it is a file, not a run", help)
+            raise refusal(Code.NOT_A_CHECKPOINT, file.path if file else os.fspath(run), "it is a file, not a run", help)
         return LatestReport(SCHEMA_VERSION, *newest_resumable(folder, FileCache()))

@@ -7,12 +7,13 @@ from typing import Any
 from ckpt_doctor.analyzer.choice import choose
 from ckpt_doctor.backends.torch.objects import live
 from ckpt_doctor.backends.torch.tensors import REBUILT_BY, TorchTensors, import_torch
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import misuse, refusal
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.spool import release_spools
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.tensors.reading import CheckedReader
 from ckpt_doctor.core.tensors.recipes import Tensor
-from ckpt_doctor.core.text import command
 from ckpt_doctor.loaders.contents import contents
 from ckpt_doctor.loaders.discovery.survey import PathLike, survey
 from ckpt_doctor.loaders.formats.detection import FileCache
@@ -75,13 +76,13 @@ class Weights(Mapping[str, Any]):
             if isinstance(tensor, Tensor) and tensor.dtype.has_numbers:
                 return self._reader.array(tensor)
             if not isinstance(tensor, Tensor) and tensor.kind not in REBUILT_BY:
-                message, help = f"{name} is no plain tensor", f"see what it holds: {command('show', self._path)}"
+                message, help = f"{name} is no plain tensor", Help("see what it holds", command("show", self._path))
             elif self._framework == "torch":
                 return live(tensor, self._reader, self._path)
             else:
                 what = tensor.dtype if isinstance(tensor, Tensor) else tensor.kind
-                message, help = f"{name} is a {what} tensor, which numpy cannot hold", 'pass framework="torch"'
-        raise refusal("unsupported-tensor", self._path, message, help)
+                message, help = f"{name} is a {what} tensor, which numpy cannot hold", Help('pass framework="torch"')
+        raise refusal(Code.UNSUPPORTED_TENSOR, self._path, message, help)
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors

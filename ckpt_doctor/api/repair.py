@@ -9,11 +9,12 @@ from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.analyzer.resumable import newest_resumable
 from ckpt_doctor.analyzer.safety.releases import choose_release
 from ckpt_doctor.api.scan import scan
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, Severity, misuse, refusal
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.folders import Folder, LocalFolder
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
-from ckpt_doctor.core.text import command
 from ckpt_doctor.loaders.discovery.names import TRAINER_STATE
 from ckpt_doctor.loaders.discovery.survey import PathLike, locate
 from ckpt_doctor.loaders.formats.detection import FileCache
@@ -108,8 +109,8 @@ def _local(path: str) -> str:
     if named_step(name) is not None and not os.path.lexists(os.path.join(above, name)) and os.path.isdir(renamed):
         return renamed  # By an earlier run of the same command.
     if name in (TRAINER_STATE, "latest") and not os.path.lexists(os.path.join(above, name)):
-        help = f"to have it rebuilt, give its folder: {command('repair', above or '.')}"
-        raise refusal("missing-file", path, "no such file", help)
+        help = Help("to have it rebuilt, give its folder", command("repair", above or "."))
+        raise refusal(Code.MISSING_FILE, path, "no such file", help)
     folder, file = locate(path)
     return file.path if file else folder.path if folder else path
 
@@ -123,7 +124,7 @@ def _log(path: PathLike | None) -> TrainingLog | None:
     log = read_training_log(source)
     if not log.entries:
         message = "it has no line as Trainer prints them, such as {'loss': 1.02, 'epoch': 0.5}"
-        raise refusal("bad-log", source.path, message, "give the file that has the run's stdout, or leave --log out")
+        raise refusal(Code.BAD_LOG, source.path, message, "give the file that has the run's stdout, or leave --log out")
     return log
 
 

@@ -7,11 +7,13 @@ from ckpt_doctor.analyzer.examination import examine
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION, CheckpointReport, ScanReport
 from ckpt_doctor.analyzer.safety.judge import Judge
 from ckpt_doctor.analyzer.safety.releases import choose_release
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, Severity
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.loaders.discovery.survey import PathLike, as_paths
 from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.formats.file import size_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.state_dicts import take_weights
 
@@ -46,7 +48,7 @@ def scan(
 
 def _choice(checkpoint: Checkpoint) -> Finding | None:
     """Several sets of weights are no fault, but `convert` will ask which."""
-    if checkpoint.undecided and checkpoint.undecided.code == "ambiguous" and not checkpoint.faults:
+    if checkpoint.undecided and checkpoint.undecided.code == Code.AMBIGUOUS and not checkpoint.faults:
         return replace(checkpoint.undecided, severity=Severity.NOTE)
     return None
 
@@ -62,7 +64,7 @@ def _summary(checkpoint: Checkpoint) -> CheckpointReport:
         step=checkpoint.step,
         tensors=len(checkpoint.weights),
         parameters=checkpoint.parameters,
-        bytes=sum(file.source.size for file in checkpoint.files),
+        bytes=size_of(checkpoint.files),
         description=description,
         files=[file.path for file in checkpoint.files],
         convertible=bool(checkpoint.weights) and not checkpoint.faults,

@@ -12,6 +12,7 @@ import click
 
 from ckpt_doctor import __version__
 from ckpt_doctor.cli.render.terminal import fail
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, UsageError, error
 
 COMMANDS = ("scan", "allowlist", "convert", "repair", "latest", "show", "diff")
@@ -42,7 +43,10 @@ class _Program(click.Group):
             finding, is_usage = failure.finding, isinstance(failure, UsageError)
         except MemoryError:
             help = "run it with more memory, or lower a limit to be refused sooner: --limit nodes=1000000"
-            finding, is_usage = error("over-limit", ".", "the file's description does not fit in memory", help), False
+            finding, is_usage = (
+                error(Code.OVER_LIMIT, ".", "the file's description does not fit in memory", help),
+                False,
+            )
         fail(ctx, finding)
         # For diff, 1 means that the checkpoints differ.
         ctx.exit(2 if is_usage or ctx.invoked_subcommand == "diff" else 1)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ckpt_doctor.converters.destination import Destination
 from ckpt_doctor.converters.writers.base import OutputFile
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.io.folders import LocalFolder
 from ckpt_doctor.core.io.sources import LocalFile
@@ -34,18 +35,18 @@ class Commit:
         path = self.destination.path
         if path.exists() and path.is_dir() == self.destination.is_file:
             message = f"it is a {'folder' if path.is_dir() else 'file'}, and the output is not"
-            raise refusal("output-exists", str(path), message, _ELSEWHERE)
+            raise refusal(Code.OUTPUT_EXISTS, str(path), message, _ELSEWHERE)
         existing = [target for target in self._targets() if os.path.lexists(target)]
         if not existing:
             return
         protected = self._inputs(checkpoint)
         for target in existing:
             if os.path.realpath(target) in protected:
-                raise refusal("output-exists", str(target), "it is one of the inputs", _ELSEWHERE)
+                raise refusal(Code.OUTPUT_EXISTS, str(target), "it is one of the inputs", _ELSEWHERE)
         if not force:
             inside = listed(target.name for target in existing)
             message = "it is there already" if self.destination.is_file else f"it already has {inside}"
-            raise refusal("output-exists", str(path), message, f"{_ELSEWHERE}, or replace it with --force")
+            raise refusal(Code.OUTPUT_EXISTS, str(path), message, f"{_ELSEWHERE}, or replace it with --force")
 
     def _targets(self) -> list[Path]:
         """All that would be replaced or removed."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpt_doctor.converters.writers.base import CopiedFile, OutputFile, SmallFile
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
@@ -47,7 +48,9 @@ def model_files(model_folders: list[Folder], dtype: DType | None, findings: list
 
 def _config(source: Source, dtype: DType) -> OutputFile:
     """`from_pretrained` casts to the config's dtype, whatever the file holds."""
-    config = read_json_object(source, "corrupt", "it was left out: copy the base model's config.json into the output")
+    config = read_json_object(
+        source, Code.CORRUPT, "it was left out: copy the base model's config.json into the output"
+    )
     is_changed = False
     if "model_type" in config and not any(key in config for key in _DTYPE_KEYS):
         config["torch_dtype"] = None

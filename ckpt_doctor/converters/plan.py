@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ckpt_doctor.analyzer.checks.expansion import require_proportionate
 from ckpt_doctor.analyzer.choice import choose
 from ckpt_doctor.analyzer.safety.releases import choose_release
 from ckpt_doctor.converters.commit import Commit
@@ -14,10 +13,12 @@ from ckpt_doctor.converters.trainer_files import sanitized_file, trainer_files
 from ckpt_doctor.converters.writers.base import OutputFile
 from ckpt_doctor.converters.writers.safetensors import SafetensorsFile
 from ckpt_doctor.converters.writers.sharding import sharded
-from ckpt_doctor.core.findings import CheckpointError, Finding, misuse
+from ckpt_doctor.core.codes import Code
+from ckpt_doctor.core.findings import Finding, misuse
+from ckpt_doctor.core.help import Help, command
+from ckpt_doctor.core.limits import require_proportionate
 from ckpt_doctor.core.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ckpt_doctor.core.tensors.recipes import AnyTensor, SpecialTensor, Tensor
-from ckpt_doctor.core.text import command
 from ckpt_doctor.core.values.tree import Ordered, Value, walk
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.survey import locate
@@ -121,11 +122,10 @@ def _torch_file(plan: Plan, options: ConvertOptions, name: str, root: Value) -> 
 def _add_rewritten(plan: Plan, options: ConvertOptions) -> None:
     """Everything in one torch file, not only its weights."""
     (file,) = plan.checkpoint.files
-    if file.errors:
-        raise CheckpointError(file.errors[0])
+    file.require_intact()
     name = plan.destination.path.name if plan.destination.is_file else file.source.name
     plan.outputs.append(_torch_file(plan, options, name, file.root))
-    require_proportionate(plan.outputs[0].size, [file], file.path)
+    require_proportionate(plan.outputs[0].size, file.source.size, file.path)
     plan.tensors = _tensors_in(file.root)
     plan.findings += plan.checkpoint.faults
 
@@ -157,7 +157,7 @@ def _is_state_only(options: ConvertOptions, checkpoint: Checkpoint) -> bool:
     """With the state, a file needs no weights, and its several sets are all kept."""
     if not options.with_state or options.choice.key or checkpoint.faults or checkpoint.state is None:
         return False
-    return checkpoint.undecided is not None and checkpoint.undecided.code in ("no-weights", "ambiguous")
+    return checkpoint.undecided is not None and checkpoint.undecided.code in (Code.NO_WEIGHTS, Code.AMBIGUOUS)
 
 
 def _weights_name(plan: Plan, options: ConvertOptions, selected: Selected) -> str:
@@ -201,7 +201,7 @@ def _size_hint(plan: Plan, options: ConvertOptions) -> list[str]:
     hint = f"these are the fp32 masters of a run in {flag}; for half the size"
     if len(options.paths) > 1 or options.with_state or not options.takes_everything:
         return [f"{hint}, add --dtype {flag}"]  # A command of ours would lack the other paths and flags.
-    return [f"{hint}: {command('convert', plan.checkpoint.path, '--to', options.to, '--dtype', flag)}"]
+    return [Help(f"{hint}", command("convert", plan.checkpoint.path, "--to", options.to, "--dtype", flag))]
 
 
 def _add_companions(plan: Plan, files: FileCache) -> None:

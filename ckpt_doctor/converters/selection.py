@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.tensors.dtypes import FLOAT4_PAIR, DType
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
-from ckpt_doctor.core.text import command, counted, listed, quote
+from ckpt_doctor.core.text import counted, listed, quote
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, find_aliases
 from ckpt_doctor.loaders.layouts.peft import adapter_names
 
@@ -40,7 +42,7 @@ class Selected:
 def select(checkpoint: Checkpoint, selection: Selection) -> Selected:
     if selection.trainable_only and checkpoint.trainable is None:
         message = "it does not record which weights were trainable"
-        raise refusal("no-weights", checkpoint.path, message, "name them with --include GLOB")
+        raise refusal(Code.NO_WEIGHTS, checkpoint.path, message, "name them with --include GLOB")
     adapter = adapter_names(checkpoint)
     selected = Selected(is_adapter=adapter is not None or checkpoint.files[0].source.name.startswith("adapter_model"))
     originals: dict[str, str] = {}
@@ -52,13 +54,13 @@ def select(checkpoint: Checkpoint, selection: Selection) -> Selected:
             selected.left_out.append(name)
         elif originals.setdefault(renamed, name) != name:
             message = f"{originals[renamed]} and {name} would both be named {renamed}"
-            raise refusal("name-clash", checkpoint.path, message, "rename less, or leave one out with --exclude")
+            raise refusal(Code.NAME_CLASH, checkpoint.path, message, "rename less, or leave one out with --exclude")
         else:
             selected.tensors[renamed] = cast.setdefault(id(tensor), _cast(tensor, selection.dtype))
     if not selected.tensors:
-        help = f"see their names: {command('show', checkpoint.path)}"
+        help = Help("see their names", command("show", checkpoint.path))
         message = f"none of its {counted(len(checkpoint.weights), 'weight')} is selected"
-        raise refusal("no-weights", checkpoint.path, message, help)
+        raise refusal(Code.NO_WEIGHTS, checkpoint.path, message, help)
     if selection.drop_tied:
         selected.dropped_ties = find_aliases(selected.tensors)
         selected.tensors = {name: t for name, t in selected.tensors.items() if name not in selected.dropped_ties}
@@ -130,9 +132,9 @@ def require_fit(selected: Selected, path: str) -> None:
     if unfit:
         described = listed((f"{name} ({reason})" for name, reason in unfit.items()), 8)
         cure = command("convert", path, "--to", "torch")
-        help = f"leave them out with --exclude, or keep them in a torch file: {cure}"
+        help = Help("leave them out with --exclude, or keep them in a torch file", cure)
         message = f"safetensors cannot hold {counted(len(unfit), 'tensor')}: {described}"
-        raise refusal("unsupported-tensor", path, message, help)
+        raise refusal(Code.UNSUPPORTED_TENSOR, path, message, help)
 
 
 def _why_unfit(name: str, tensor: AnyTensor) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ckpt_doctor.analyzer.sanitizer import sanitized
 from ckpt_doctor.converters.writers.base import SmallFile
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, refusal
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.values.tree import Instance
@@ -75,4 +76,6 @@ def json_file(name: str, content: Any, path: str) -> SmallFile:
     try:
         return SmallFile(name, f"{json.dumps(content, indent=2, sort_keys=True, allow_nan=False)}\n".encode())
     except RecursionError:
-        raise refusal("over-limit", path, "values are nested too deeply for JSON", "keep the file as it is") from None
+        raise refusal(
+            Code.OVER_LIMIT, path, "values are nested too deeply for JSON", "keep the file as it is"
+        ) from None

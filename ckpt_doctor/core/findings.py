@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from ckpt_doctor.core.codes import Code
+from ckpt_doctor.core.help import Help
+
 
 class Severity(str, Enum):
     ERROR = "error"
@@ -17,23 +20,23 @@ class Severity(str, Enum):
 class Finding:
     """One fault: `message` says what is wrong, `help` the command or edit that cures it."""
 
-    code: str
+    code: Code
     severity: Severity
     path: str
     message: str
-    help: str
+    help: Help
 
 
-def error(code: str, path: str, message: str, help: str) -> Finding:
-    return Finding(code, Severity.ERROR, path, message, help)
+def error(code: Code, path: str, message: str, help: str) -> Finding:
+    return Finding(code, Severity.ERROR, path, message, Help.of(help))
 
 
-def warning(code: str, path: str, message: str, help: str) -> Finding:
-    return Finding(code, Severity.WARNING, path, message, help)
+def warning(code: Code, path: str, message: str, help: str) -> Finding:
+    return Finding(code, Severity.WARNING, path, message, Help.of(help))
 
 
-def note(code: str, path: str, message: str, help: str) -> Finding:
-    return Finding(code, Severity.NOTE, path, message, help)
+def note(code: Code, path: str, message: str, help: str) -> Finding:
+    return Finding(code, Severity.NOTE, path, message, Help.of(help))
 
 
 class CheckpointError(Exception):
@@ -51,21 +54,21 @@ class UsageError(CheckpointError, ValueError):
     """An argument is wrong, whatever the checkpoint holds."""
 
 
-def refusal(code: str, path: str, message: str, help: str) -> CheckpointError:
+def refusal(code: Code, path: str, message: str, help: str) -> CheckpointError:
     return CheckpointError(error(code, path, message, help))
 
 
 def misuse(argument: str, message: str, help: str) -> UsageError:
-    return UsageError(error("usage", argument, message, help))
+    return UsageError(error(Code.USAGE, argument, message, help))
 
 
 def corrupt(path: str, message: str) -> CheckpointError:
-    return refusal("corrupt", path, message, "copy or download the file again, or use another checkpoint")
+    return refusal(Code.CORRUPT, path, message, "copy or download the file again, or use another checkpoint")
 
 
 def os_failure(path: str, failure: OSError) -> CheckpointError:
     if isinstance(failure, FileNotFoundError):
         help = "check the path; if it is a link, its target is gone"
-        return refusal("missing-file", path, "no such file or folder", help)
+        return refusal(Code.MISSING_FILE, path, "no such file or folder", help)
     help = "check the permissions and the free space there, then run the command again"
-    return refusal("io-error", path, failure.strerror or str(failure), help)
+    return refusal(Code.IO_ERROR, path, failure.strerror or str(failure), help)

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, misuse, refusal
+from ckpt_doctor.core.text import human_bytes
 
 DEFAULTS: Mapping[str, int] = {
     "opcodes": 20_000_000,
@@ -15,6 +17,7 @@ DEFAULTS: Mapping[str, int] = {
     "header-bytes": 100_000_000,
     "expansion": 100,
 }
+_ALWAYS_HARMLESS = 16_000_000
 _active: ContextVar[Mapping[str, int]] = ContextVar("limits", default=DEFAULTS)
 
 
@@ -38,4 +41,15 @@ def applying(overrides: Mapping[str, int] | None) -> Iterator[None]:
 
 def over_limit(name: str, path: str, what: str) -> CheckpointError:
     message = f"{what}: past the limit {name}={limit(name):,}"
-    return refusal("over-limit", path, message, f"if you trust the file, raise it: --limit {name}={limit(name) * 10}")
+    return refusal(
+        Code.OVER_LIMIT, path, message, f"if you trust the file, raise it: --limit {name}={limit(name) * 10}"
+    )
+
+
+def require_proportionate(size: int, stored: int, path: str) -> None:
+    """Refuse `size` bytes of values that come from far fewer `stored` bytes.
+
+    Zero strides and zip bombs let a small file describe values without end.
+    """
+    if size > max(_ALWAYS_HARMLESS, stored * limit("expansion")):
+        raise over_limit("expansion", path, f"{human_bytes(stored)} on disk stand for {human_bytes(size)} of values")

@@ -26,12 +26,6 @@ def _encoded(word: str) -> bytes:
     return os.fsencode(re.sub("[\ud800-\udc7f\udd00-\udfff]", "?", word))
 
 
-def command(verb: str, path: str, *flags: str) -> str:
-    """A ckpt-doctor command to paste."""
-    operand = f"./{path}" if path.startswith("-") else path
-    return " ".join(["ckpt-doctor", verb, *map(quote, [operand, *flags])])
-
-
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Severity, refusal
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.values.tree import Value
@@ -36,13 +37,12 @@ def contents(found: Survey, files: FileCache) -> Value:
             return joined_root(only, files)
     if entries := dict(_entries(found.folder, found.candidates, files)):
         return entries
-    raise refusal("not-a-checkpoint", found.folder.path, "the folder holds no checkpoint file", "check the path")
+    raise refusal(Code.NOT_A_CHECKPOINT, found.folder.path, "the folder holds no checkpoint file", "check the path")
 
 
 def whole_root(file: File) -> Value:
     root = file.root
-    if file.errors:
-        raise CheckpointError(file.errors[0])
+    file.require_intact()
     return root
 
 

@@ -5,7 +5,9 @@ import pickle as op
 import struct
 from collections.abc import Callable
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, corrupt, error
+from ckpt_doctor.core.help import COPY_AGAIN
 from ckpt_doctor.core.limits import limit, over_limit
 from ckpt_doctor.core.values.descent import collector_paused
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Pickle, Python2Text, Set, Tampering
@@ -24,7 +26,7 @@ def read_pickle(data: bytes, path: str, start: int = 0) -> Pickle:
         result.fault = failure.finding
     except (_RanOut, struct.error):
         message = f"the pickle breaks off after {len(data) - start:,} bytes"
-        result.fault = error("truncated", path, message, "copy or download the file again")
+        result.fault = error(Code.TRUNCATED, path, message, COPY_AGAIN)
     except (IndexError, KeyError, ValueError, OverflowError) as failure:
         reasons: dict[type, str] = {IndexError: "a value is missing", KeyError: "a reference leads nowhere"}
         reason = reasons.get(type(failure), str(failure)[:200])

@@ -1,5 +1,6 @@
 """Pickles that lie back to back in a file, whose lengths show only when they are parsed."""
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.io.sources import Reader
 from ckpt_doctor.core.limits import limit, over_limit
 from ckpt_doctor.pickles.nodes import Pickle
@@ -18,7 +19,7 @@ class PickleStream:
             ahead = self._held_from + len(self._held) - self.position
             if ahead > 0 or self.position >= self.stop:
                 pickle = read_pickle(self._held, path, self.position - self._held_from)
-                if not pickle.fault or pickle.fault.code != "truncated" or self.position + ahead >= self.stop:
+                if not pickle.fault or pickle.fault.code != Code.TRUNCATED or self.position + ahead >= self.stop:
                     self.position = self._held_from + pickle.end
                     return pickle
                 if ahead >= limit("pickle-bytes"):

@@ -8,6 +8,7 @@ import pickle as op
 import struct
 from collections.abc import Hashable, Iterable
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.values.descent import Descent, descend
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Set
@@ -128,7 +129,7 @@ class _PickleWriter:
 
     def _unwritable(self, what: str) -> Exception:
         message = f"the pickle holds {what}, which protocol 2 cannot spell"
-        return refusal("unsupported-layout", self._path, message, "save the file again with torch.save")
+        return refusal(Code.UNSUPPORTED_LAYOUT, self._path, message, "save the file again with torch.save")
 
 
 def _key(node: Node) -> Hashable:

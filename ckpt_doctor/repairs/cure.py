@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ckpt_doctor.analyzer.examination import Examination
 from ckpt_doctor.analyzer.safety.releases import Release
 from ckpt_doctor.converters.writers.base import OutputFile
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, Severity
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.loaders.formats.detection import FileCache
@@ -17,7 +18,7 @@ from ckpt_doctor.loaders.trainer.log import TrainingLog
 class Cure:
     """Changes to one folder, made in this order: `writes`, `removes`, `new_name`."""
 
-    code: str
+    code: Code
     folder: Folder
     path: str
     action: str
@@ -36,7 +37,7 @@ class Cure:
     @property
     def leaves_holes(self) -> bool:
         """Whether a resume afterwards would go on from something else than what was saved."""
-        return bool(self.loses) and self.code != "bad-trainer-state"
+        return bool(self.loses) and self.code != Code.BAD_TRAINER_STATE
 
 
 @dataclass(eq=False, repr=False)

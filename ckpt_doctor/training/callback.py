@@ -9,6 +9,7 @@ from typing import Any
 
 from ckpt_doctor.api.sanitize import sanitize
 from ckpt_doctor.api.scan import scan
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, Severity
 from ckpt_doctor.core.io.staging import staged
 from ckpt_doctor.core.text import printable
@@ -54,7 +55,7 @@ class DoctorCallback:
         if not args.should_save or state.is_hyper_param_search:
             return
         for finding in self._examine(Path(args.output_dir, f"checkpoint-{state.global_step}")):
-            if not (args.save_on_each_node and finding.code == "missing-file"):  # The rest is on other nodes.
+            if not (args.save_on_each_node and finding.code == Code.MISSING_FILE):  # The rest is on other nodes.
                 self._record(finding)
 
     def _examine(self, checkpoint: Path) -> list[Finding]:
@@ -70,7 +71,7 @@ class DoctorCallback:
         line = printable(f"{finding.severity}[{finding.code}]: {finding.path}: {finding.message}; {finding.help}")
         if finding.severity is Severity.ERROR:
             logger.error("%s", line)
-        elif finding.severity is Severity.WARNING and is_new and finding.code != "needs-allowlist":
+        elif finding.severity is Severity.WARNING and is_new and finding.code != Code.NEEDS_ALLOWLIST:
             logger.warning("%s", line)  # Once, as most hold for a whole run. Every training_args.bin needs a list.
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import misuse, refusal
 from ckpt_doctor.core.io.staging import staged
 from ckpt_doctor.core.tensors.dtypes import DTYPES
@@ -67,7 +68,7 @@ def save_model(
             distributed.broadcast_object_list(outcome, src=0)  # Also the closing barrier.
     if isinstance(outcome[0], str):
         message = f"the main process could not save: {outcome[0]}"
-        raise refusal("unfinished-save", str(file), message, "see the error of rank 0")
+        raise refusal(Code.UNFINISHED_SAVE, str(file), message, "see the error of rank 0")
     return outcome[0]
 
 
@@ -102,10 +103,12 @@ def _standalone_tensors(weights: Mapping[str, Any], file: Path) -> dict[str, Any
     if not isinstance(weights, Mapping):
         raise misuse("transform", f"it returned {type(weights).__name__}", "return a dict of names and tensors")
     if not weights:
-        raise refusal("hollow-weights", str(file), "no weights are left to save", "check trainable_only and transform")
+        raise refusal(
+            Code.HOLLOW_WEIGHTS, str(file), "no weights are left to save", "check trainable_only and transform"
+        )
     if unfit := [name for name, value in weights.items() if not _is_dense(value)]:
         message = f"these are not dense tensors with data, of a dtype that safetensors has: {listed(unfit)}"
-        raise refusal("unsupported-tensor", str(file), message, "convert or remove them in a transform")
+        raise refusal(Code.UNSUPPORTED_TENSOR, str(file), message, "convert or remove them in a transform")
     tensors, storages = {}, set()
     for name, value in weights.items():
         tensor = value.detach().cpu().resolve_conj().resolve_neg().contiguous()

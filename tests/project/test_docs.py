@@ -5,6 +5,7 @@ import click
 import pytest
 
 from ckpt_doctor.cli.main import COMMANDS, main
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.limits import DEFAULTS
 
 PROJECT = Path(__file__).parents[2]
@@ -12,10 +13,7 @@ PAGES = {path: path.read_text() for path in [PROJECT / "README.md", *PROJECT.glo
 
 
 def test_findings_md_has_exactly_the_codes_of_the_source():
-    source = "".join(path.read_text() for path in PROJECT.glob("ckpt_doctor/**/*.py"))
-    codes = set(re.findall(r'\b(?:error|warning|note|refusal)\(\s*"([a-z-]+)"', source))
-
-    assert codes == set(re.findall(r"^### (.+)", PAGES[PROJECT / "docs/findings.md"], re.MULTILINE))
+    assert set(Code) == set(re.findall(r"^### (.+)", PAGES[PROJECT / "docs/findings.md"], re.MULTILINE))
 
 
 def test_limits_md_has_the_defaults():

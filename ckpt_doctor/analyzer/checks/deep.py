@@ -4,15 +4,16 @@ from collections.abc import Iterator
 
 from zlib_ng.zlib_ng import crc32
 
-from ckpt_doctor.analyzer.checks.expansion import require_proportionate
 from ckpt_doctor.analyzer.statistics import statistics
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, warning
 from ckpt_doctor.core.io.storages import Storage
+from ckpt_doctor.core.limits import require_proportionate
 from ckpt_doctor.core.parallel import DEFAULT_JOBS, Progress, in_threads
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import counted, listed
 from ckpt_doctor.core.values.tree import walk
-from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.formats.file import File, size_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, find_aliases
 
 
@@ -49,7 +50,7 @@ class _Deep:
     def storages_of(self, file: File) -> list[Storage]:
         try:
             storages = [storage for storage in file.get_storages() if storage.crc and not storage.lost]
-            require_proportionate(sum(storage.size for storage in storages), [file], file.path)
+            require_proportionate(sum(storage.size for storage in storages), file.source.size, file.path)
         except CheckpointError as failure:
             self.findings.append(failure.finding)
             return []
@@ -64,7 +65,7 @@ class _Deep:
             }
             aliases = find_aliases(found)
             found = {name: tensor for name, tensor in found.items() if name not in aliases}
-            require_proportionate(sum(tensor.nbytes for tensor in found.values()), files, path)
+            require_proportionate(sum(tensor.nbytes for tensor in found.values()), size_of(files), path)
         except CheckpointError as failure:
             self.findings.append(failure.finding)
             return {}
@@ -81,7 +82,7 @@ class _Deep:
             yield failure.finding
         if changed:
             message = f"the bytes of {counted(len(changed), 'storage')} changed after saving: {listed(changed)}"
-            yield error("checksum-mismatch", file.path, message, "copy the file again from where it was saved")
+            yield error(Code.CHECKSUM_MISMATCH, file.path, message, "copy the file again from where it was saved")
 
     def check_finite(self, path: str, tensors: dict[str, Tensor]) -> Iterator[Finding]:
         spoiled = []
@@ -95,7 +96,7 @@ class _Deep:
             yield failure.finding
         if spoiled:
             message = f"{counted(len(spoiled), 'tensor holds', 'tensors hold')} NaN or infinity: {listed(spoiled, 20)}"
-            yield warning("non-finite", path, message, "unless these are masks, go back to an earlier checkpoint")
+            yield warning(Code.NON_FINITE, path, message, "unless these are masks, go back to an earlier checkpoint")
 
 
 def _crc(storage: Storage) -> int:

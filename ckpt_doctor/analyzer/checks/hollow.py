@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterator
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, error
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.folders import Folder
-from ckpt_doctor.core.text import command, listed
+from ckpt_doctor.core.text import listed
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
@@ -16,7 +18,7 @@ _ADAPTER_NAME = re.compile(r"(\.lora_[A-Za-z_]+)\.[^.]+")
 
 
 def check_hollow(checkpoint: Checkpoint, files: FileCache) -> Iterator[Finding]:
-    if checkpoint.undecided and checkpoint.undecided.code == "unsupported-layout":
+    if checkpoint.undecided and checkpoint.undecided.code == Code.UNSUPPORTED_LAYOUT:
         return  # Its weights were set aside, not found empty.
     home = checkpoint.model_folders[0] if checkpoint.model_folders else None
     model = _model_states_beside(home, files) if home else None
@@ -24,12 +26,12 @@ def check_hollow(checkpoint: Checkpoint, files: FileCache) -> Iterator[Finding]:
     if reason is None:
         return
     if home and model:
-        help = (
-            f"take the weights from the ZeRO shards beside it: {command('convert', home.path, '--to', 'safetensors')}"
+        help = Help(
+            "take the weights from the ZeRO shards beside it", command("convert", home.path, "--to", "safetensors")
         )
     else:
-        help = "the weights were never in this file: convert the run's global_step folder, if it was kept"
-    yield error("hollow-weights", checkpoint.files[0].path, reason, help)
+        help = Help("the weights were never in this file: convert the run's global_step folder, if it was kept")
+    yield error(Code.HOLLOW_WEIGHTS, checkpoint.files[0].path, reason, help)
 
 
 def _placeholders(checkpoint: Checkpoint) -> str | None:

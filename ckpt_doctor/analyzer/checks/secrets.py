@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterator
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, warning
-from ckpt_doctor.core.text import command, listed
+from ckpt_doctor.core.help import Help, command
+from ckpt_doctor.core.text import listed
 from ckpt_doctor.core.values.tree import walk
 from ckpt_doctor.loaders.formats.file import File
 
@@ -32,5 +34,5 @@ def is_secret(name: object, value: object) -> bool:
 def check_secrets(file: File) -> Iterator[Finding]:
     fields = [path for path, value in walk(file.root) if isinstance(value, str) and is_secret(path, value)]
     if fields:
-        help = f"revoke it if the file was ever shared; to remove it from the file: {command('repair', file.path)}"
-        yield warning("secret", file.path, f"a token or password is stored in clear, at {listed(fields)}", help)
+        help = Help("revoke it if the file was ever shared; to remove it from the file", command("repair", file.path))
+        yield warning(Code.SECRET, file.path, f"a token or password is stored in clear, at {listed(fields)}", help)

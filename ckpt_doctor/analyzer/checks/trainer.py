@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, error, warning
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.folders import Folder
-from ckpt_doctor.core.text import command
 from ckpt_doctor.core.values.tree import walk
 from ckpt_doctor.loaders.discovery.names import TRAINER_STATE
 from ckpt_doctor.loaders.formats.detection import FileCache
@@ -36,15 +37,15 @@ def check_trainer_folder(folder: Folder, files: FileCache) -> Iterator[Finding]:
 
 def _check_finished(trainer: TrainerFolder) -> Iterator[Finding]:
     folder = trainer.folder
-    help = f"if no save is running, see whether it can be completed: {command('repair', folder.path)}"
+    help = Help("if no save is running, see whether it can be completed", command("repair", folder.path))
     if (match := CHECKPOINT_FOLDER.fullmatch(folder.name)) and match["tmp"]:
         message = f"the save stopped before {folder.name} got its real name, so Trainer will not resume from it"
-        yield warning("unfinished-save", folder.path, message, help)
+        yield warning(Code.UNFINISHED_SAVE, folder.path, message, help)
     if trainer.is_salvaged:
         message = "a lossy repair left the checkpoint without some of its tensors, which this file lists"
-        yield warning("unfinished-save", folder.join(INCOMPLETE_MARK), message, "to resume all the same, delete it")
+        yield warning(Code.UNFINISHED_SAVE, folder.join(INCOMPLETE_MARK), message, "to resume all the same, delete it")
     elif INCOMPLETE_MARK in folder.files:
-        yield warning("unfinished-save", folder.join(INCOMPLETE_MARK), "a just-in-time save did not end", help)
+        yield warning(Code.UNFINISHED_SAVE, folder.join(INCOMPLETE_MARK), "a just-in-time save did not end", help)
 
 
 def _check_state_is_there(trainer: TrainerFolder) -> Iterator[Finding]:
@@ -55,10 +56,10 @@ def _check_state_is_there(trainer: TrainerFolder) -> Iterator[Finding]:
         f"{TRAINER_STATE} is missing, so Trainer cannot resume. It is written last: the save was killed,"
         ' or raised "Object of type Tensor is not JSON serializable"'
     )
-    help = f"rebuild it, with --log FILE if you kept the console output: {command('repair', folder.path)}"
+    help = Help("rebuild it, with --log FILE if you kept the console output", command("repair", folder.path))
     # Without an optimizer, it may as well be a copy of the weights alone.
     report = error if trainer.has_optimizer else warning
-    yield report("bad-trainer-state", folder.join(TRAINER_STATE), message, help)
+    yield report(Code.BAD_TRAINER_STATE, folder.join(TRAINER_STATE), message, help)
 
 
 def missing_for_resume(trainer: TrainerFolder) -> list[str]:
@@ -90,7 +91,7 @@ def _check_rest_is_there(trainer: TrainerFolder) -> Iterator[Finding]:
     help = "" if _WEIGHTS in missing else "the weights are not affected; "
     help += "to train on, copy what is missing here or find a whole checkpoint"
     run = trainer.folder.parent or trainer.folder
-    yield warning("missing-resume-state", trainer.folder.path, message, f"{help}: {command('latest', run.path)}")
+    yield warning(Code.MISSING_RESUME_STATE, trainer.folder.path, message, Help(f"{help}", command("latest", run.path)))
 
 
 def check_resume_fields(trainer: TrainerFolder, version: Version | None) -> Iterator[Finding]:
@@ -99,16 +100,16 @@ def check_resume_fields(trainer: TrainerFolder, version: Version | None) -> Iter
     if not (version and trainer.text.is_whole and trainer.has_optimizer):
         return
     path = trainer.folder.join(TRAINER_STATE)
-    help = f"fill it in: {command('repair', trainer.folder.path)}"
+    help = Help("fill it in", command("repair", trainer.folder.path))
     callbacks = state.get("stateful_callbacks")
     if version >= (4, 40) and state.get("train_batch_size") is None:
-        yield error("bad-trainer-state", path, "it has no train_batch_size: a resume raises TypeError", help)
+        yield error(Code.BAD_TRAINER_STATE, path, "it has no train_batch_size: a resume raises TypeError", help)
     if version >= (4, 45) and not (isinstance(callbacks, dict) and "TrainerControl" in callbacks):
         message = "stateful_callbacks has no TrainerControl: a resumed run raises KeyError at its next save"
         if callbacks is None and is_of_older_release(state):  # As `repair --transformers` writes it.
-            yield warning("bad-trainer-state", path, message, f"unless transformers is older than 4.45, {help}")
+            yield warning(Code.BAD_TRAINER_STATE, path, message, f"unless transformers is older than 4.45, {help}")
         else:
-            yield error("bad-trainer-state", path, message, help)
+            yield error(Code.BAD_TRAINER_STATE, path, message, help)
 
 
 def _check_best_checkpoint(trainer: TrainerFolder) -> Iterator[Finding]:
@@ -122,5 +123,5 @@ def _check_best_checkpoint(trainer: TrainerFolder) -> Iterator[Finding]:
         f"best_model_checkpoint is {recorded[:300]}, which {f'now lies at {best.path}' if best else 'is gone'}:"
         " a resumed run may delete the best checkpoint, or fail as it ends"
     )
-    help = f"before resuming, {'repoint' if best else 'clear'} it: {command('repair', trainer.folder.path)}"
-    yield warning("moved-best-checkpoint", trainer.folder.join(TRAINER_STATE), message, help)
+    help = Help(f"before resuming, {'repoint' if best else 'clear'} it", command("repair", trainer.folder.path))
+    yield warning(Code.MOVED_BEST_CHECKPOINT, trainer.folder.join(TRAINER_STATE), message, help)

@@ -5,15 +5,16 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import accumulate, product
 
-from ckpt_doctor.analyzer.checks.expansion import require_proportionate
 from ckpt_doctor.analyzer.choice import choose
 from ckpt_doctor.analyzer.show.inventory import other_tensors
+from ckpt_doctor.core.help import command
+from ckpt_doctor.core.limits import require_proportionate
 from ckpt_doctor.core.tensors.names import Renaming
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Shape, Tensor
-from ckpt_doctor.core.text import command
 from ckpt_doctor.core.values.tree import walk
 from ckpt_doctor.loaders.discovery.survey import PathLike
 from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.formats.file import size_of
 from ckpt_doctor.loaders.layouts.checkpoint import WeightChoice
 from ckpt_doctor.loaders.layouts.peft import adapter_weights
 
@@ -58,7 +59,7 @@ class Side:
         self.checkpoint.require_weights()
         # Loading weighed the dense tensors only, not the parts of sparse ones.
         size = sum(part.nbytes for _, part in walk(self.checkpoint.weights) if isinstance(part, Tensor))
-        require_proportionate(size, self.checkpoint.files, self.checkpoint.path)
+        require_proportionate(size, size_of(self.checkpoint.files), self.checkpoint.path)
         self.label = label
         self.weights: Weights = self.checkpoint.weights
         self._flags = [*(("--key", key) if key else ()), *(("--weights", weights) if weights != "auto" else ())]

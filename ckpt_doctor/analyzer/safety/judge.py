@@ -20,15 +20,17 @@ from ckpt_doctor.analyzer.safety.verdict.rules import (
     verdict_of,
 )
 from ckpt_doctor.analyzer.safety.verdict.sparse import SPARSE, has_stray_indices
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, corrupt, error, warning
-from ckpt_doctor.core.text import command, counted, listed, quote
+from ckpt_doctor.core.help import Help, command
+from ckpt_doctor.core.text import counted, listed, quote
 from ckpt_doctor.loaders.formats.file import File
 from ckpt_doctor.pickles.nodes import Global, Pickle
 
 _NO_PICKLE = ("safetensors", "shard-index", "trainer-state")
 DCP_FORMATS = ("dcp-metadata", "dcp-data")
-_UNNOTICED_BY_TORCH = ("checksum-mismatch",)
-_NOT_READ_TO_THE_END = ("over-limit", "undetermined")
+_UNNOTICED_BY_TORCH = (Code.CHECKSUM_MISMATCH,)
+_NOT_READ_TO_THE_END = (Code.OVER_LIMIT, Code.UNDETERMINED)
 
 
 class PickleFacts:
@@ -133,14 +135,19 @@ class Judge:
     def risk_findings(self, file: File) -> Iterator[Finding]:
         case = self.case(file)
         risky = {name: use for name, use in case.uses.items() if use.risk}
-        weights = f"take the weights without running anything: {command('convert', file.path, '--to', 'safetensors')}"
+        weights = Help(
+            "take the weights without running anything", command("convert", file.path, "--to", "safetensors")
+        )
         if dangerous := {name: use for name, use in risky.items() if use.risk is Risk.DANGEROUS}:
             message = f"loading it without restrictions is dangerous: {_named(dangerous)}"
-            yield error("dangerous-global", file.path, message, f"do not load or allowlist it; {weights}")
+            yield error(Code.DANGEROUS_GLOBAL, file.path, message, weights.after("do not load or allowlist it"))
         if unknown := {k: use for k, use in risky.items() if k not in dangerous and not self.trusts(k, case)}:
             message = f"it uses {counted(len(unknown), 'global')} not known to be harmless: {_named(unknown)}"
-            help = f"name any whose code you know, as in --trust {quote(next(iter(unknown))[:200])}; or {weights}"
-            yield error("unknown-global", file.path, message, help)
+            help = Help(
+                f"name any whose code you know, as in --trust {quote(next(iter(unknown))[:200])}; or {weights.words}",
+                weights.command,
+            )
+            yield error(Code.UNKNOWN_GLOBAL, file.path, message, help)
 
     def verdict_findings(self, file: File, verdict: Verdict) -> Iterator[Finding]:
         case, torch = self.case(file), self.release.name
@@ -150,23 +157,23 @@ class Judge:
             count = len({str(name) for name in verdict.needs})
             familiar = f", {'' if count == 1 else 'both ' if count == 2 else 'all '}well known" if are_known else ""
             message = f"weights_only=True refuses {counted(count, 'global')}{familiar}{case.upgrade}"
-            help = f"print the code to put before torch.load: {command('allowlist', file.path, '--torch', torch)}"
+            help = Help("print the code to put before torch.load", command("allowlist", file.path, "--torch", torch))
             if any(_is_never_allowed(name, case) for name in verdict.needs):
-                help = f"no allowlist for it is safe; {rewrite}"
-            yield warning("needs-allowlist", file.path, message, help)
+                help = rewrite.after("no allowlist for it is safe")
+            yield warning(Code.NEEDS_ALLOWLIST, file.path, message, help)
         elif verdict.name == NEEDS_REWRITE and verdict.reason:
             upgrade = case.upgrade if verdict is case.verdict else ""
             message = f"no allowlist makes torch {torch} load it: {verdict.reason}{upgrade}"
-            yield warning("needs-rewrite", file.path, message, rewrite)
+            yield warning(Code.NEEDS_REWRITE, file.path, message, rewrite)
         elif verdict.name == UNREADABLE and verdict.reason:
             yield corrupt(file.path, verdict.reason).finding
         elif verdict.name == UNDETERMINED and verdict.reason:
             message = f"only running it would show whether torch {torch} loads it: {verdict.reason}"
-            yield error("undetermined", file.path, message, rewrite)
+            yield error(Code.UNDETERMINED, file.path, message, rewrite)
 
 
-def rewrite_help(path: str, release: Release) -> str:
-    return f"write a copy that loads as it is: {command('convert', path, '--to', 'torch', '--torch', release.name)}"
+def rewrite_help(path: str, release: Release) -> Help:
+    return Help("write a copy that loads as it is", command("convert", path, "--to", "torch", "--torch", release.name))
 
 
 def _is_never_allowed(name: Global, case: PickleFacts) -> bool:

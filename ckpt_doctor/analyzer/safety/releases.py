@@ -7,6 +7,7 @@ import sys
 from _compat_pickle import PYTHON2_EXCEPTIONS
 from typing import Any, NamedTuple
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, misuse, warning
 
 
@@ -161,10 +162,10 @@ def choose_release(flag: str | None) -> tuple[Release, str, list[Finding]]:
     asked, warnings = f"torch {match[1]}.{match[2]}", []
     if release.version != version:
         message = f"the rules of {asked} are not known, so those of {release.name}, the nearest, are used"
-        warnings.append(warning("unknown-torch", asked, message, "confirm a verdict with allowlist --verify"))
+        warnings.append(warning(Code.UNKNOWN_TORCH, asked, message, "confirm a verdict with allowlist --verify"))
     if version < (2, 6):
         message = "before torch 2.6, weights_only=True is no security boundary: a crafted file can run code"
-        warnings.append(warning("old-torch", asked, message, "upgrade torch before you load a stranger's file"))
+        warnings.append(warning(Code.OLD_TORCH, asked, message, "upgrade torch before you load a stranger's file"))
     return release, "environment" if flag is None else "flag", warnings
 
 

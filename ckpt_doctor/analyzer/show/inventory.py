@@ -4,10 +4,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ckpt_doctor.analyzer.checks.expansion import require_proportionate
+from ckpt_doctor.core.codes import Code
+from ckpt_doctor.core.limits import require_proportionate
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Shape, SpecialTensor, Tensor
 from ckpt_doctor.core.values.tree import walk
+from ckpt_doctor.loaders.formats.file import size_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -56,7 +58,7 @@ def _measure(checkpoint: Checkpoint, progress: Progress | None) -> dict[Hashable
     dense = (tensor for tensor in checkpoint.weights.values() if isinstance(tensor, Tensor))
     distinct = {tensor.identity: tensor for tensor in dense if tensor.dtype.has_numbers and tensor.is_whole}
     measured, done, total = {}, 0, sum(tensor.nbytes for tensor in distinct.values())
-    require_proportionate(total, checkpoint.files, checkpoint.path)
+    require_proportionate(total, size_of(checkpoint.files), checkpoint.path)
     for identity, tensor in distinct.items():
         measured[identity] = statistics(tensor)
         done += tensor.nbytes
@@ -67,7 +69,7 @@ def _measure(checkpoint: Checkpoint, progress: Progress | None) -> dict[Hashable
 
 def other_tensors(checkpoint: Checkpoint) -> Checkpoint | None:
     """For a file that holds no weights, such as an optimizer's: all of its tensors in their place."""
-    if checkpoint.undecided is None or checkpoint.undecided.code != "no-weights" or checkpoint.faults:
+    if checkpoint.undecided is None or checkpoint.undecided.code != Code.NO_WEIGHTS or checkpoint.faults:
         return None
     tensors = {name: value for name, value in walk(checkpoint.state) if isinstance(value, Tensor)}
     remarks = [*checkpoint.remarks, "it holds no weights, so its other tensors are taken"]

@@ -12,6 +12,7 @@ from ckpt_doctor.analyzer.show.inventory import TensorReport, inventory, other_t
 from ckpt_doctor.analyzer.show.preview import outline
 from ckpt_doctor.analyzer.show.saves import ByteShares, Save, SaveReport, byte_shares, saves_in
 from ckpt_doctor.analyzer.show.subtree import subtree
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, Severity
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
@@ -98,7 +99,7 @@ def _report(checkpoint: Checkpoint, save: Save, tensors: list[TensorReport]) -> 
         checkpoint.key,
         sum(tensor.parameters for tensor in tensors if not tensor.tied_to),
         tensors,
-        remarks=checkpoint.remarks + ([reason.message] if reason and reason.code != "no-weights" else []),
+        remarks=checkpoint.remarks + ([reason.message] if reason and reason.code != Code.NO_WEIGHTS else []),
         findings=list(dict.fromkeys(errors)),
     )
 
@@ -111,10 +112,10 @@ def _chosen(found: Examination, files: FileCache, choice: WeightChoice) -> Check
         if choice != WeightChoice():
             raise
         folder = Checkpoint(found.surveys[0].path, "folder", "folder")
-        if failure.finding.code == "no-weights":
+        if failure.finding.code == Code.NO_WEIGHTS:
             folder.state = {file.path.removeprefix(f"{folder.path}/"): file.root for file in found.files}
             folder.remarks.append(failure.finding.message)
-        elif failure.finding.code != "ambiguous":
+        elif failure.finding.code != Code.AMBIGUOUS:
             folder.faults.append(failure.finding)
         return folder
 

@@ -13,7 +13,7 @@ from ckpt_doctor.core.text import natural_order
 from ckpt_doctor.core.values.tree import Value, walk
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.formats.file import File, size_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.deepspeed.records import ZeroCheckpoint
 from ckpt_doctor.loaders.trainer.folder import TrainerFolder
@@ -52,7 +52,7 @@ class Save:
 
     def report(self) -> SaveReport:
         errors = dict.fromkeys(finding.code for finding in self.findings if finding.severity is Severity.ERROR)
-        return SaveReport(self.path, self.step, sum(file.source.size for file in self.files), list(errors))
+        return SaveReport(self.path, self.step, size_of(self.files), list(errors))
 
 
 def saves_in(found: Examination, files: FileCache) -> list[Save]:
@@ -99,13 +99,13 @@ def byte_shares(checkpoint: Checkpoint, save: Save) -> ByteShares:
     weights = _stored(checkpoint.weights.values())
     copies = sum(_stored(other.weights.values()) for other in save.checkpoints if other.path != checkpoint.path)
     in_files = [file for file in save.files if _OPTIMIZER_FILE.search(file.path)]
-    optimizer = sum(file.source.size for file in in_files)
+    optimizer = size_of(in_files)
     if isinstance(checkpoint, ZeroCheckpoint) and checkpoint.ranks:  # The masters lie in the optimizer's files.
         optimizer -= _stored(checkpoint.weights.get(name) for name in checkpoint.trainable or ())
         copies += _stored(copy for _, copy in checkpoint.masters_and_copies)
     elif not set(in_files) & set(checkpoint.files):
         optimizer += _stored(value for path, value in walk(checkpoint.state) if _OPTIMIZER_KEY.search(path))
-    total, optimizer = sum(file.source.size for file in save.files), max(optimizer, 0)
+    total, optimizer = size_of(save.files), max(optimizer, 0)
     return ByteShares(weights, copies, optimizer, max(total - weights - copies - optimizer, 0))
 
 

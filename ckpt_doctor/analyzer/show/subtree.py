@@ -3,9 +3,11 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, refusal
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.tensors.recipes import SpecialTensor, Tensor
-from ckpt_doctor.core.text import command, fold_numbers
+from ckpt_doctor.core.text import fold_numbers
 from ckpt_doctor.core.values.tree import Value, children, key_text
 from ckpt_doctor.loaders.formats.file import File
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
@@ -31,8 +33,8 @@ def subtree(key: str, checkpoint: Checkpoint, files: list[File]) -> Subtree:
             return found
     if checkpoint.faults:
         raise CheckpointError(checkpoint.faults[0])
-    help = f"see what it holds: {command('show', checkpoint.path)}"
-    raise refusal("no-such-key", checkpoint.path, f"it holds nothing under {key}", help)
+    help = Help("see what it holds", command("show", checkpoint.path))
+    raise refusal(Code.NO_SUCH_KEY, checkpoint.path, f"it holds nothing under {key}", help)
 
 
 def _in_tree(key: str, root: Value, owner: Checkpoint) -> Subtree | None:

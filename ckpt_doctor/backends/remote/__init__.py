@@ -3,7 +3,9 @@
 from importlib.util import find_spec
 
 from ckpt_doctor.backends.remote.errors import UNESCAPED_LOGIN, translating, without_secrets
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import misuse, refusal
+from ckpt_doctor.core.help import Help
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.text import listed
@@ -19,8 +21,8 @@ def locate_remote(url: str) -> tuple[Folder | None, Source | None]:
         raise misuse(path, "the password in the URL has a /, ? or #", "write them as %2F, %3F and %23")
     if absent := [package for package in ("fsspec", "huggingface_hub", "requests") if not find_spec(package)]:
         message = f"reading from a URL needs packages that are not installed: {listed(absent)}"
-        help = "install the remote extra, from ckpt-doctor's source folder: pip install '.[remote]'"
-        raise refusal("missing-package", path, message, help)
+        help = Help("install the remote extra, from ckpt-doctor's source folder", "pip install '.[remote]'")
+        raise refusal(Code.MISSING_PACKAGE, path, message, help)
     from ckpt_doctor.backends.remote import hub, stores, web
 
     with translating(path):

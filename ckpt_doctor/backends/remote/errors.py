@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from http.client import responses
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, refusal
 
 # A user name alone is a token on the web, but a container or a revision elsewhere.
@@ -27,14 +28,14 @@ def status_failure(path: str, status: int) -> CheckpointError:
     on_hub = path.startswith("hf://")
     if status in (401, 403) and on_hub:
         help = "check the name, ask for access on the model's page, and set HF_TOKEN or run `hf auth login`"
-        return refusal("access-denied", path, f"{answer}: the repository is private, gated or does not exist", help)
+        return refusal(Code.ACCESS_DENIED, path, f"{answer}: the repository is private, gated or does not exist", help)
     if status in (401, 403):
         help = "give a login in the URL or in ~/.netrc; if the URL is signed, it may have expired"
-        return refusal("access-denied", path, answer, help)
+        return refusal(Code.ACCESS_DENIED, path, answer, help)
     if status in (404, 410):
         help = "check the repository, the revision and the path" if on_hub else "check the URL"
-        return refusal("missing-file", path, answer, help)
-    return refusal("network-error", path, answer, _AGAIN)
+        return refusal(Code.MISSING_FILE, path, answer, help)
+    return refusal(Code.NETWORK_ERROR, path, answer, _AGAIN)
 
 
 def _failure(path: str, failure: BaseException) -> CheckpointError:
@@ -43,15 +44,15 @@ def _failure(path: str, failure: BaseException) -> CheckpointError:
         if isinstance(status := getattr(getattr(cause, "response", None), "status_code", None), int):
             return status_failure(path, status)
     if isinstance(failure, FileNotFoundError):
-        return refusal("missing-file", path, "no such file or folder", "check the URL")
+        return refusal(Code.MISSING_FILE, path, "no such file or folder", "check the URL")
     if isinstance(failure, ImportError):
         help = "install it where ckpt-doctor is installed: s3fs for s3://, gcsfs for gs://, adlfs for az://"
-        return refusal("missing-package", path, f"fsspec lacks a package: {_words(failure)}", help)
+        return refusal(Code.MISSING_PACKAGE, path, f"fsspec lacks a package: {_words(failure)}", help)
     if isinstance(failure, PermissionError) or "Credentials" in type(failure).__name__:
         help = "set up credentials as for the store's own tools; for a public S3 bucket, set FSSPEC_S3_ANON=true"
-        return refusal("access-denied", path, f"access was refused: {_words(failure)}", help)
+        return refusal(Code.ACCESS_DENIED, path, f"access was refused: {_words(failure)}", help)
     # The innermost says it best: "Connection refused".
-    return refusal("network-error", path, f"the request failed: {_words(causes[-1])}", _AGAIN)
+    return refusal(Code.NETWORK_ERROR, path, f"the request failed: {_words(causes[-1])}", _AGAIN)
 
 
 def _causes(failure: BaseException | None) -> Iterator[BaseException]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, closing
 
 from ckpt_doctor.backends.remote.errors import translating
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Reader, Source, changed
@@ -134,5 +135,7 @@ class RemoteFolder(Folder):
         if name in self.files:
             return self, self.files[name]
         if name not in self.folders:
-            raise refusal("missing-file", self.join(name), "no such file or folder", "check the path and the revision")
+            raise refusal(
+                Code.MISSING_FILE, self.join(name), "no such file or folder", "check the path and the revision"
+            )
         return self.folders[name], None

@@ -18,6 +18,7 @@ from urllib3 import Retry
 
 from ckpt_doctor.backends.remote.errors import status_failure, without_secrets
 from ckpt_doctor.backends.remote.files import Chunks, RemoteFile
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, refusal
 from ckpt_doctor.core.io.sources import changed
 from ckpt_doctor.core.text import human_bytes
@@ -104,14 +105,14 @@ class WebFile(RemoteFile):
         raise self._no_ranges("does not tell the size of the file")
 
     def _no_ranges(self, fault: str) -> CheckpointError:
-        return refusal("no-range-requests", self.path, f"the server {fault}", "download the file, and give its path")
+        return refusal(Code.NO_RANGE_REQUESTS, self.path, f"the server {fault}", "download the file, and give its path")
 
 
 def locate(url: str) -> WebFile:
     file = WebFile(without_secrets(url), url)
     if not file.name:
         help = "give the URL of one file; for several, use hf://, s3:// or gs://, or download them"
-        raise refusal("not-a-checkpoint", file.path, "the folders of a web server cannot be listed", help)
+        raise refusal(Code.NOT_A_CHECKPOINT, file.path, "the folders of a web server cannot be listed", help)
     b"".join(file.fetch(0, 1))  # Not HEAD, which a URL signed for GET does not allow.
     return file
 

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 
 _PROGRAM = r"""
@@ -55,9 +56,9 @@ def try_loading(python: str, code: str, paths: list[str]) -> Trial:
         try:
             done = subprocess.run([python, "-c", _PROGRAM], input=job.encode(), capture_output=True, check=False)
         except OSError as failure:
-            raise refusal("verify-failed", python, f"it cannot be run: {failure.strerror}", help) from failure
+            raise refusal(Code.VERIFY_FAILED, python, f"it cannot be run: {failure.strerror}", help) from failure
         if not result.exists():
             last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300] or "no message"
             message = f"it ended with status {done.returncode} before the files were loaded ({last_words})"
-            raise refusal("verify-failed", python, message, f"check that the files fit in memory, or {help}")
+            raise refusal(Code.VERIFY_FAILED, python, message, f"check that the files fit in memory, or {help}")
         return Trial(**json.loads(result.read_text()))

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.tensors.dtypes import DType
 from ckpt_doctor.core.tensors.reading import CheckedReader
@@ -23,7 +24,7 @@ def import_torch(path: str) -> Any:
         import torch
     except ImportError as failure:
         help = "install torch, or read the weights as numpy arrays with open_checkpoint(path)"
-        raise refusal("missing-package", path, f"torch tensors need torch: {failure}", help) from failure
+        raise refusal(Code.MISSING_PACKAGE, path, f"torch tensors need torch: {failure}", help) from failure
     return torch
 
 
@@ -78,5 +79,5 @@ class TorchTensors:
     def _dtype(self, dtype: DType) -> Any:
         if not hasattr(self.torch, dtype.name):
             message = f"it holds a tensor of dtype {dtype}, which torch {self.torch.__version__} does not have"
-            raise refusal("unsupported-tensor", self._path, message, "upgrade torch")
+            raise refusal(Code.UNSUPPORTED_TENSOR, self._path, message, "upgrade torch")
         return getattr(self.torch, dtype.name)

@@ -7,7 +7,7 @@ import click
 
 from ckpt_doctor.api import allowlist as api
 from ckpt_doctor.cli import options
-from ckpt_doctor.cli.render.terminal import WANTS_JSON, print_finding, print_json, say
+from ckpt_doctor.cli.render.terminal import WANTS_JSON, grouped, print_finding, print_json, say
 from ckpt_doctor.core.findings import Finding
 from ckpt_doctor.core.text import counted
 
@@ -54,9 +54,6 @@ def allowlist(ctx: click.Context, /, paths: tuple[str, ...], as_json: bool, **fl
 
 def _print_findings(findings: list[Finding]) -> None:
     """Each once, however many rank files share it."""
-    alike: dict[tuple[str, str], list[Finding]] = {}
-    for finding in findings:
-        alike.setdefault((finding.code, finding.message), []).append(finding)
-    for first, *others in alike.values():
+    for first, *others in grouped(findings):
         more = f" and {counted(len(others), 'other file')}" if others else ""
         print_finding(replace(first, path=first.path + more), err=True)

@@ -8,7 +8,7 @@ import click
 from ckpt_doctor.api import latest as api
 from ckpt_doctor.cli import options
 from ckpt_doctor.cli.render.terminal import paragraph, print_json, say
-from ckpt_doctor.core.text import command
+from ckpt_doctor.core.help import command
 
 
 @click.command()

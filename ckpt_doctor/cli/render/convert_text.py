@@ -1,7 +1,8 @@
 """The summary of `convert` as text."""
 
 from ckpt_doctor.api.convert import ConvertResult
-from ckpt_doctor.cli.render.terminal import paragraph, say, split_help
+from ckpt_doctor.cli.render.terminal import paragraph, print_help, say
+from ckpt_doctor.core.help import Help
 from ckpt_doctor.core.text import counted, fold_numbers, human_bytes, human_count, listed
 
 _MOST_CHANGES = 40
@@ -23,7 +24,4 @@ def print_summary(result: ConvertResult) -> None:
     if result.unchecked_bytes:
         say(f"  {human_bytes(result.unchecked_bytes)} of weights had no checksum to be verified against")
     for note in result.notes:
-        words, cure = split_help(note)
-        paragraph(f"note: {words}{':' if cure else ''}", hanging="  ")
-        if cure:
-            say(f"  {cure}", bold=True)
+        print_help("note", Help.of(note))

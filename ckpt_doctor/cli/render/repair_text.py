@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckpt_doctor.api import repair as api
-from ckpt_doctor.cli.render.terminal import paragraph, print_finding, say
-from ckpt_doctor.core.text import command, counted, fold_numbers, listed, quote
+from ckpt_doctor.cli.render.terminal import grouped, paragraph, print_finding, say
+from ckpt_doctor.core.codes import Code
+from ckpt_doctor.core.help import command
+from ckpt_doctor.core.text import counted, fold_numbers, listed, quote
 from ckpt_doctor.loaders.discovery.names import TRAINING_ARGS
 
 _MOST_LOSSES = 50
@@ -19,14 +21,14 @@ def print_report(report: api.RepairReport, flags: list[str]) -> None:
         _print_cure(cure)
     addressed = {cure.path for cure in report.cures if is_plan or cure in held_back}
     left = [finding for finding in report.findings if finding.path not in addressed]
-    for finding in {(f.code, f.message): f for f in left if f.code != "needs-allowlist"}.values():
+    for *_, finding in grouped(each for each in left if each.code != Code.NEEDS_ALLOWLIST):
         say()
         print_finding(finding)
     for remark in report.remarks:
         say()
         paragraph(remark)
     # Trainer never reads training_args.bin back, so what torch makes of it has no bearing on a resume.
-    if any(finding.code == "needs-allowlist" and not finding.path.endswith(TRAINING_ARGS) for finding in left):
+    if any(finding.code == Code.NEEDS_ALLOWLIST and not finding.path.endswith(TRAINING_ARGS) for finding in left):
         say()
         say("Some files must keep their classes. If torch.load refuses one, allow them:")
         say(f"  {command('allowlist', report.output or report.path)}", bold=True)

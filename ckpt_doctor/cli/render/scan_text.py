@@ -15,22 +15,23 @@ from ckpt_doctor.cli.render.terminal import (
     print_headline,
     print_paths,
     say,
-    split_help,
     styled,
     width,
 )
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, Severity
-from ckpt_doctor.core.text import command, counted, fold_numbers, human_bytes, human_count, listed
+from ckpt_doctor.core.help import Command, command
+from ckpt_doctor.core.text import counted, fold_numbers, human_bytes, human_count, listed
 
 _VERDICT_COLOURS = {"loads": "green", "needs-allowlist": "yellow", "needs-rewrite": "yellow"}
-_GLOBAL_CODES = {"needs-allowlist": None, "unknown-global": "unknown", "dangerous-global": "dangerous"}
+_GLOBAL_CODES = {Code.NEEDS_ALLOWLIST: None, Code.UNKNOWN_GLOBAL: "unknown", Code.DANGEROUS_GLOBAL: "dangerous"}
 _MOST_GLOBALS = 20
 _PICKLE_FREE = ("safetensors", "shard-index", "trainer-state")
 _UNSHARDED = ("torch", "pickle", "safetensors", "hub-shards")
 _STATES = {
-    "unfinished-save": "A save did not finish",
-    "non-finite": "Some values are NaN or infinite",
-    "partial-weights": "Only part of the model is here",
+    Code.UNFINISHED_SAVE: "A save did not finish",
+    Code.NON_FINITE: "Some values are NaN or infinite",
+    Code.PARTIAL_WEIGHTS: "Only part of the model is here",
 }
 _REFUSALS = {
     "needs-rewrite": "{torch} refuses {share} whatever is allowed",
@@ -64,16 +65,16 @@ def _for_torch_load(report: ScanReport) -> list[FileReport]:
 
 def _verdict(report: ScanReport) -> str:
     errors = dict.fromkeys(finding.code for finding in report.errors)
-    if "dangerous-global" in errors:
+    if Code.DANGEROUS_GLOBAL in errors:
         return "Dangerous: loading this without weights_only could run code."
-    if damage := [code for code in errors if code not in ("unknown-global", "undetermined")]:
+    if damage := [code for code in errors if code not in (Code.UNKNOWN_GLOBAL, Code.UNDETERMINED)]:
         is_readable = any(file.format != "unknown" for file in report.files)
         return f"{'Damaged' if is_readable else 'Cannot be read'}: {', '.join(damage)}."
     codes = {finding.code for finding in report.findings}
     state = next((words for code, words in _STATES.items() if code in codes), "Complete")
     files, torch = _for_torch_load(report), f"torch {report.torch}"
     clauses = list(_refusals(files, torch))
-    if "unknown-global" in errors:
+    if Code.UNKNOWN_GLOBAL in errors:
         clauses.append("it names code that is not known to be harmless")
     if clauses:
         return f"{state}, {'but' if state == 'Complete' else 'and'} {', and '.join(clauses)}."
@@ -151,9 +152,9 @@ def _print_findings(alike: list[Finding], report: ScanReport, base: str, cures: 
         print_paths(path.removeprefix(base) for path in paths)
     if first.code in _GLOBAL_CODES:
         _print_globals([file for file in report.files if file.path in paths], _GLOBAL_CODES[first.code])
-    if first.code == "needs-allowlist":
+    if first.code == Code.NEEDS_ALLOWLIST:
         return  # One command for all the files comes last.
-    words, cure = split_help(first.help)
+    words, cure = first.help.words, first.help.command
     if cure:
         cures.setdefault(cure, words)
     else:
@@ -189,7 +190,7 @@ def _tally(report: ScanReport, is_deep: bool) -> str:
 
 def _paths_to_convert(report: ScanReport, paths: list[str]) -> list[str]:
     """Empty if no weights can be had, or they are safetensors already, or a finding has the command."""
-    if any("--to safetensors" in finding.help for finding in report.findings):
+    if any(_exports_weights(finding.help.command) for finding in report.findings):
         return []
     whole = [checkpoint for checkpoint in report.checkpoints if checkpoint.convertible]
     as_safetensors = [each for each in whole if each.files[0].endswith(".safetensors")]
@@ -204,6 +205,10 @@ def _paths_to_convert(report: ScanReport, paths: list[str]) -> list[str]:
     files = [os.path.normpath(file) for file in others[-1].files]
     are_nodes = all(any(file.startswith(os.path.normpath(path)) for file in files) for path in paths)
     return paths if is_one and (len(paths) == 1 or are_nodes) else [others[-1].path]
+
+
+def _exports_weights(cure: str) -> bool:
+    return isinstance(cure, Command) and cure.verb == "convert" and "safetensors" in cure.arguments[1:]
 
 
 def _general_cures(report: ScanReport, paths: list[str], flags: list[str]) -> Iterator[tuple[str, str]]:

@@ -14,6 +14,7 @@ from typing import Any
 import click
 
 from ckpt_doctor.core.findings import Finding, Severity
+from ckpt_doctor.core.help import Help
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.core.text import fold_numbers, printable
 
@@ -21,7 +22,6 @@ WANTS_JSON = "ckpt_doctor.wants_json"
 COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.NOTE: "cyan"}
 _MOST_PATHS = 6
 _SPACE_BEFORE_UNIT = re.compile(r"(?<=[0-9]) (?=[kMGT]?B\b)")
-_COMMAND_IN_HELP = re.compile(r": (?=ckpt-doctor |git lfs |pip install )")
 
 
 def width() -> int:
@@ -55,12 +55,6 @@ def paragraph(text: str, indent: str = "", *, hanging: str | None = None, err: b
         say(line, err=err, **style)
 
 
-def split_help(help: str) -> tuple[str, str]:
-    """The words of a help text, and the command that it ends in, if any."""
-    words, *cure = _COMMAND_IN_HELP.split(help, maxsplit=1)
-    return words, "".join(cure)
-
-
 def print_headline(finding: Finding, text: str, *, err: bool = False) -> None:
     label = f"{finding.severity}[{finding.code}]"
     first, *rest = wrapped(f"{label}: {text}", hanging="  ")
@@ -89,10 +83,15 @@ def print_paths(paths: Iterable[str], *, err: bool = False) -> None:
 def print_finding(finding: Finding, *alike: Finding, err: bool = False) -> None:
     print_headline(finding, finding.message, err=err)
     print_paths(dict.fromkeys(each.path for each in (finding, *alike)), err=err)
-    words, cure = split_help(finding.help)
-    paragraph(f"help: {words}{':' if cure else ''}", "  ", hanging="    ", err=err)
-    if cure:
-        say(f"    {cure}", err=err, bold=True)
+    print_help("help", finding.help, "  ", err=err)
+
+
+def print_help(label: str, help: Help, indent: str = "", *, err: bool = False) -> None:
+    """The words wrapped, then the command whole on a line of its own."""
+    inner = f"{indent}  "
+    paragraph(f"{label}: {help.words}{':' if help.command else ''}", indent, hanging=inner, err=err)
+    if help.command:
+        say(f"{inner}{help.command}", err=err, bold=True)
 
 
 def print_json(result: Any) -> None:

@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Iterator
 
-from ckpt_doctor.analyzer.checks.expansion import require_proportionate
 from ckpt_doctor.converters.saved_state.encoder import TreeEncoder
 from ckpt_doctor.converters.saved_state.storages import StateStorages, WrittenWeights
 from ckpt_doctor.converters.writers.base import OutputFile, SmallFile
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
+from ckpt_doctor.core.limits import require_proportionate
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import counted, fold_numbers, listed
 from ckpt_doctor.core.values.descent import collector_paused
@@ -18,7 +18,7 @@ from ckpt_doctor.loaders.contents import joined_root, whole_root, whole_state
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.survey import Candidate
 from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.formats.file import File, size_of
 from ckpt_doctor.loaders.formats.json_files import read_small
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.saved_state.reader import FORMAT, FORMAT_VERSION, MANIFEST, STATE, TENSORS_SUFFIX, TREE_SUFFIX
@@ -45,7 +45,7 @@ def state_files(
         outputs.append(SmallFile(f"{STATE}/{name}{TREE_SUFFIX}", tree.json()))
         if tree.redacted:
             remarks.append(f"{name}: {counted(len(tree.redacted), 'secret')} redacted, at {listed(tree.redacted)}")
-    require_proportionate(sum(output.size for output in outputs), originals.files, checkpoint.path)
+    require_proportionate(sum(output.size for output in outputs), size_of(originals.files), checkpoint.path)
     manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "files": originals.kinds, "texts": originals.texts}
     return [*outputs, SmallFile.of_json(f"{STATE}/{MANIFEST}", manifest)], remarks
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ckpt_doctor.backends.dask import run_on_cluster
 from ckpt_doctor.converters.stream.tasks import Done, Sweep, Task, Tile, perform
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.io.staging import sync
 from ckpt_doctor.core.parallel import DEFAULT_JOBS, in_threads
@@ -32,7 +33,7 @@ def on_cluster(tasks: list[Task], jobs: int | None, address: str) -> Generator[t
             # Each writer read the bytes itself, so each one's CRCs count.
             if any(part.crcs != parts[0].crcs for part in parts):
                 message = "two workers read different bytes from one input"
-                raise refusal("input-changed", address, message, "check that all nodes see the same file system")
+                raise refusal(Code.INPUT_CHANGED, address, message, "check that all nodes see the same file system")
             yield tasks[index], Done(sum(part.written for part in parts), parts[0].crcs, overflowed)
             index += 1
 
@@ -53,7 +54,7 @@ def _write_file(share: tuple[str, dict[int, Task]], jobs: int | None) -> tuple[s
     target, tasks = share
     if target and not Path(target).exists():
         message = "a worker cannot see the output folder"
-        raise refusal("cluster-failure", target, message, "write to a file system that all nodes mount at one path")
+        raise refusal(Code.CLUSTER_FAILURE, target, message, "write to a file system that all nodes mount at one path")
     results = dict(zip(tasks, in_threads(perform, tasks.values(), jobs or DEFAULT_JOBS), strict=True))
     if target:
         sync(Path(target))

@@ -12,6 +12,7 @@ from zlib_ng.zlib_ng import crc32_combine
 from ckpt_doctor.converters.stream.schedule import Schedule
 from ckpt_doctor.converters.stream.tasks import Done, Sweep, Task, perform
 from ckpt_doctor.converters.writers.base import OutputFile
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.parallel import DEFAULT_JOBS, Progress, in_threads
@@ -51,7 +52,7 @@ def write_outputs(
             if done.overflowed and not allow_lossy:
                 message = f"{done.overflowed[0]} has values too large for the new dtype, which would become infinite"
                 help = "choose --dtype bf16 or fp32, or accept that with --allow-lossy"
-                raise refusal("overflow", _path_of(task), message, help)
+                raise refusal(Code.OVERFLOW, _path_of(task), message, help)
             streamed.overflowed |= dict.fromkeys(done.overflowed)
             written += done.written
             if progress:

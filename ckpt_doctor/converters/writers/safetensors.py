@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ckpt_doctor.converters.writers.base import OutputFile, Placement
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.tensors.dtypes import BY_SAFETENSORS_CODE, FLOAT4_PAIR
 from ckpt_doctor.core.tensors.recipes import Tensor
@@ -51,4 +52,4 @@ class SafetensorsFile(OutputFile):
         except SafetensorError as failure:
             message = f"the safetensors library would not open the output: {failure}"
             help = "if the header is too large, give a smaller --max-shard-size"
-            raise refusal("unsupported-tensor", self.name, message, help) from failure
+            raise refusal(Code.UNSUPPORTED_TENSOR, self.name, message, help) from failure

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, os_failure, refusal
+from ckpt_doctor.core.help import COPY_AGAIN
 
 
 class Reader(ABC):
@@ -52,12 +54,12 @@ class Source(ABC):
     def require(self, offset: int, length: int) -> None:
         if offset < 0 or length < 0 or offset + length > self.size:
             message = f"the file has {self.size:,} bytes, but describes data up to byte {offset + length:,}"
-            raise refusal("truncated", self.path, message, "copy or download the file again")
+            raise refusal(Code.TRUNCATED, self.path, message, COPY_AGAIN)
 
 
 def changed(path: str) -> CheckpointError:
     help = "wait until the save or download has ended, then run the command again"
-    return refusal("input-changed", path, "the file changed while it was being read", help)
+    return refusal(Code.INPUT_CHANGED, path, "the file changed while it was being read", help)
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, os_failure, refusal
 from ckpt_doctor.core.text import human_bytes
 
@@ -107,14 +108,14 @@ def _locked(area: Path, destination: Path) -> Iterator[None]:
 
 def _busy(area: Path, destination: Path) -> CheckpointError:
     help = f"wait for it or choose another output; if none is running, delete {area}"
-    return refusal("output-busy", str(destination), "another run is writing this output", help)
+    return refusal(Code.OUTPUT_BUSY, str(destination), "another run is writing this output", help)
 
 
 def _require_space(area: Path, size: int, destination: Path) -> None:
     usage = shutil.disk_usage(area)
     if usage.total and size > usage.free:  # Some FUSE mounts report no size at all.
         message = f"the output needs {human_bytes(size)}, and {human_bytes(usage.free)} are free"
-        raise refusal("over-limit", str(destination), message, "free some space, or write to another disk with -o")
+        raise refusal(Code.OVER_LIMIT, str(destination), message, "free some space, or write to another disk with -o")
 
 
 def sync(path: Path) -> None:

@@ -4,7 +4,9 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, corrupt, refusal
+from ckpt_doctor.core.help import COPY_AGAIN
 from ckpt_doctor.core.io.sources import InMemory, Reader, Source
 
 BLOCK = 1 << 20
@@ -46,7 +48,7 @@ class Storage:
     def require(self, stop: int) -> None:
         if stop > self.size - self.lost:
             message = f"{self.lost:,} of the {self.size:,} bytes of {self.name} are not in the file"
-            raise refusal("truncated", self.source.path, message, "copy or download the file again")
+            raise refusal(Code.TRUNCATED, self.source.path, message, COPY_AGAIN)
 
     def blocks(self, reader: Reader, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
         """The bytes from `start` to `stop`, each block but the last `BLOCK` long and valid until the next."""
@@ -98,4 +100,4 @@ class Storage:
     def mismatch(self, crc: int, holding: str = "") -> CheckpointError:
         what = f"{self.name} ({holding})" if holding else self.name
         message = f"the bytes of {what} changed after saving: their CRC is {crc:08x}, the file records {self.crc:08x}"
-        return refusal("checksum-mismatch", self.source.path, message, "copy the file again from where it was saved")
+        return refusal(Code.CHECKSUM_MISMATCH, self.source.path, message, "copy the file again from where it was saved")

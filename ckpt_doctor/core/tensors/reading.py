@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
-from ckpt_doctor.core.io.storages import BLOCK, Storage
-from ckpt_doctor.core.limits import limit, over_limit
+from ckpt_doctor.core.io.storages import Storage
+from ckpt_doctor.core.limits import require_proportionate
 from ckpt_doctor.core.tensors.casting import cast
 from ckpt_doctor.core.tensors.recipes import Box, Region, Run, Shape, Tensor, clip, cut_runs, row_major
 from ckpt_doctor.core.tensors.strided import gather
@@ -84,7 +84,7 @@ class CheckedReader:
 
     def array(self, tensor: Tensor) -> NDArray[Any]:
         """The values, in new memory."""
-        _require_modest(tensor)
+        _require_proportionate(tensor)
         if (storage := verbatim(tensor)) is not None:
             data, done = np.empty(storage.size, np.uint8), 0
             for block in checked_blocks(storage):
@@ -102,9 +102,6 @@ class CheckedReader:
         return read_array(tensor)
 
 
-def _require_modest(tensor: Tensor) -> None:
-    """Zero strides and zip bombs can describe far more than a file holds."""
-    if tensor.nbytes > 64 * BLOCK:
-        sizes = {piece.storage.source.path: piece.storage.source.size for piece in tensor.pieces}
-        if tensor.nbytes > limit("expansion") * sum(sizes.values()):
-            raise over_limit("expansion", next(iter(sizes), ""), f"a tensor would take {tensor.nbytes:,} bytes")
+def _require_proportionate(tensor: Tensor) -> None:
+    sizes = {piece.storage.source.path: piece.storage.source.size for piece in tensor.pieces}
+    require_proportionate(tensor.nbytes, sum(sizes.values()), next(iter(sizes), ""))

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.io.sources import Reader
 from ckpt_doctor.core.io.spool import random_access
@@ -102,7 +103,7 @@ def _padded(values: NDArray[Any], axis: int) -> NDArray[Any]:
 def _apply_signs(box: Box, dtype: DType, values: NDArray[Any]) -> None:
     if not dtype.has_numbers or dtype.name == "bool":
         message = f"a {dtype} tensor is marked as negated or conjugated"
-        raise refusal("unsupported-tensor", box.storage.source.path, message, "save it again after resolve_neg()")
+        raise refusal(Code.UNSUPPORTED_TENSOR, box.storage.source.path, message, "save it again after resolve_neg()")
     numbers = values.view(dtype.numpy)
     if box.conj and dtype.is_complex:
         np.conjugate(numbers, out=numbers)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, os_failure, refusal, warning
 from ckpt_doctor.core.io.folders import Folder, LocalFolder
 from ckpt_doctor.core.io.sources import LocalFile, Source
@@ -78,7 +79,7 @@ def locate(path: str) -> tuple[Folder | None, Source | None]:
     if os.path.isdir(path):
         return LocalFolder(path), None
     if not os.path.isfile(path):
-        raise refusal("not-a-checkpoint", path, "it is a pipe or a device", "save it to a file first")
+        raise refusal(Code.NOT_A_CHECKPOINT, path, "it is a pipe or a device", "save it to a file first")
     return LocalFolder(os.path.dirname(path) or "."), LocalFile.at(path)
 
 
@@ -172,7 +173,7 @@ def _candidates_in(folder: Folder, findings: list[Finding]) -> Iterator[Candidat
             continue
         if names.UNFINISHED.fullmatch(name):
             help = "the save or download that wrote it did not end; if none is running, delete it"
-            findings.append(warning("unfinished-save", file.path, "a temporary file was left behind", help))
+            findings.append(warning(Code.UNFINISHED_SAVE, file.path, "a temporary file was left behind", help))
         elif name == names.TRAINER_STATE:
             yield Candidate("trainer-state", file.path, [folder], {name: file})
         elif names.CHECKPOINT_FILE.fullmatch(name):
@@ -183,7 +184,7 @@ def _candidates_in(folder: Folder, findings: list[Finding]) -> Iterator[Candidat
 
 def _named_by_index(index: Source) -> list[str]:
     try:
-        weight_map = read_json_object(index, "bad-index", "").get("weight_map")
+        weight_map = read_json_object(index, Code.BAD_INDEX, "").get("weight_map")
     except CheckpointError:
         return []  # Its loader reports that.
     named = weight_map.values() if isinstance(weight_map, dict) else ()

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, error
+from ckpt_doctor.core.help import COPY_AGAIN, Help
 from ckpt_doctor.core.io.sources import Reader, Source
 from ckpt_doctor.core.io.storages import ZIP_HEADER_MAGIC
 from ckpt_doctor.core.parallel import in_threads
@@ -14,15 +16,18 @@ from ckpt_doctor.loaders.formats.torch.zip import PickleCache, load_zip
 
 HEAD_SIZE = 512
 _FILES_AT_ONCE = 16
-_AGAIN = "copy or download the file again"
 _SAFETENSORS = re.compile(rb'.{4}\0{4}\s*\{\s*["}]', re.DOTALL)
 _TORCH_MEMBER = re.compile(rb"data\.pkl|/data/|/version|/byteorder|/\.format_version|/code/")
 _PICKLE_PROTOCOL = re.compile(rb"\x80[\x02-\x05]")
 _IMPOSTORS = (
-    (rb"\Z", "the file is empty", f"{_AGAIN}; if the save was killed, use an earlier checkpoint"),
-    (rb"version https://git-lfs", "a Git LFS pointer, not the file that it stands for", "fetch it: git lfs pull"),
+    (rb"\Z", "the file is empty", f"{COPY_AGAIN}; if the save was killed, use an earlier checkpoint"),
+    (
+        rb"version https://git-lfs",
+        "a Git LFS pointer, not the file that it stands for",
+        Help("fetch it", "git lfs pull"),
+    ),
     (rb"(?:\xef\xbb\xbf)?\s*<", "a web page, saved in place of the file", "download it from its raw URL, signed in"),
-    (rb"\0+\Z", "the file starts with nothing but zeros, as after an unfinished download", _AGAIN),
+    (rb"\0+\Z", "the file starts with nothing but zeros, as after an unfinished download", COPY_AGAIN),
     (rb"\x1f\x8b", "a gzip archive", "unpack it first"),
     (rb"\x78[\x01\x5e\x9c\xda]", "zlib data, as joblib writes with compress", "unpack it first"),
     (rb"GGUF", "a GGUF model", "open it with llama.cpp or the gguf package"),
@@ -80,12 +85,12 @@ class FileCache:
             return load_tar(reader)
         for pattern, message, help in _IMPOSTORS:
             if re.match(pattern, head):
-                return File(source, "unknown", [error("not-a-checkpoint", source.path, message, help)])
+                return File(source, "unknown", [error(Code.NOT_A_CHECKPOINT, source.path, message, help)])
         if source.name.endswith(".safetensors") and (head[8:9] == b"{" or head[4:8] == bytes(4)):
             return load_safetensors(reader)
         file = load_pickled(reader)
         first = file.pickles[0]
         if first.fault and not first.calls and not _PICKLE_PROTOCOL.match(head):
             message = f"no checkpoint format starts as it does: {head[:40]!r}"
-            return File(source, "unknown", [error("not-a-checkpoint", source.path, message, _AGAIN)])
+            return File(source, "unknown", [error(Code.NOT_A_CHECKPOINT, source.path, message, COPY_AGAIN)])
         return file

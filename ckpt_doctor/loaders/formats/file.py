@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from ckpt_doctor.core.findings import Finding, Severity
+from ckpt_doctor.core.findings import CheckpointError, Finding, Severity
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.values.tree import Value
@@ -43,3 +43,13 @@ class File:
     @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity is Severity.ERROR]
+
+    def require_intact(self) -> None:
+        """Raise the first error, if there is one."""
+        if errors := self.errors:
+            raise CheckpointError(errors[0])
+
+
+def size_of(files: Iterable[File]) -> int:
+    """The bytes that the files take together."""
+    return sum(file.source.size for file in files)

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.limits import limit, over_limit
@@ -14,7 +15,7 @@ def read_small(source: Source) -> bytes:
     return source.read(0, source.size)
 
 
-def read_json_object(source: Source, code: str, help: str) -> dict[str, Any]:
+def read_json_object(source: Source, code: Code, help: str) -> dict[str, Any]:
     """Raises `CheckpointError` with `code` and `help` if the file holds anything else."""
     try:
         content = json.loads(read_small(source))

@@ -5,13 +5,15 @@ from collections import Counter
 from math import prod
 from typing import Any
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, corrupt, error, refusal
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.sources import Reader
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.limits import limit, over_limit
 from ckpt_doctor.core.tensors.dtypes import BY_SAFETENSORS_CODE, FLOAT4_PAIR
 from ckpt_doctor.core.tensors.recipes import Tensor, is_shape
-from ckpt_doctor.core.text import command, counted
+from ckpt_doctor.core.text import counted
 from ckpt_doctor.core.values.descent import collector_paused
 from ckpt_doctor.loaders.formats.file import File
 
@@ -49,8 +51,8 @@ def _read(file: File, reader: Reader) -> None:
     if end > size:
         lost = counted(sum(storage.lost > 0 for storage in storages), "tensor")
         message = f"the file has {size:,} bytes, but its header describes {end:,}: it lacks all or part of {lost}"
-        help = f"copy it again, or see what survives: {command('repair', file.path)}"
-        file.findings.append(error("truncated", file.path, message, help))
+        help = Help("copy it again, or see what survives", command("repair", file.path))
+        file.findings.append(error(Code.TRUNCATED, file.path, message, help))
 
 
 def _read_header(reader: Reader) -> tuple[dict[str, Any], int]:
@@ -62,7 +64,7 @@ def _read_header(reader: Reader) -> tuple[dict[str, Any], int]:
         raise over_limit("header-bytes", path, f"the header has {length:,} bytes")
     if _LENGTH_SIZE + length > size:
         message = f"the file has {size:,} bytes and ends inside its header of {length:,}"
-        raise refusal("truncated", path, message, "no tensor survives in it: copy it again")
+        raise refusal(Code.TRUNCATED, path, message, "no tensor survives in it: copy it again")
     try:
         text = reader.read(_LENGTH_SIZE, length).decode()
         header = json.loads(text, object_pairs_hook=_without_repeats)
@@ -96,7 +98,7 @@ def _tensor(file: File, name: str, entry: Any, data_start: int) -> Tensor:
         shape[-1] //= 2  # The header counts 4-bit values, and torch pairs of them.
     elif dtype is None or dtype == FLOAT4_PAIR:
         message = f"{name} has dtype {code} and shape {shape}, for which torch has no tensor"
-        raise refusal("unsupported-tensor", file.path, message, "open the file with the library that wrote it")
+        raise refusal(Code.UNSUPPORTED_TENSOR, file.path, message, "open the file with the library that wrote it")
     size = prod(shape) * dtype.size
     if end - begin != size:
         raise corrupt(file.path, f"{name} is {code} of shape {shape}, {size:,} bytes, but is given {end - begin:,}")

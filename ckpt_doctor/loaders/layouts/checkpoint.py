@@ -3,11 +3,12 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, Severity, error
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.tensors.dtypes import DType
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
-from ckpt_doctor.core.text import command
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.formats.file import File
 
@@ -56,7 +57,7 @@ class Checkpoint:
 
     def record_failure(self, reason: Finding) -> None:
         """A layout that we do not merge stops a conversion, but for a scan it is only a warning."""
-        if reason.code == "unsupported-layout":
+        if reason.code == Code.UNSUPPORTED_LAYOUT:
             self.weights, self.undecided = {}, reason
             self.findings.append(replace(reason, severity=Severity.WARNING))
         else:
@@ -72,8 +73,8 @@ class Checkpoint:
         if self.trainable is not None:
             self.trainable = {name for name in self.weights if prefix + name in self.trainable}
         if not self.weights:
-            help = f"see what it holds: {command('show', self.path)}"
-            self.undecided = error("no-weights", self.path, f"it holds no weights under {key}", help)
+            help = Help("see what it holds", command("show", self.path))
+            self.undecided = error(Code.NO_WEIGHTS, self.path, f"it holds no weights under {key}", help)
 
     def paths_of_weights(self) -> set[str]:
         tensors = (tensor for tensor in self.weights.values() if isinstance(tensor, Tensor))

@@ -1,8 +1,10 @@
 """Weights split into Hub shards, and whether their index tells the truth."""
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, refusal
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.sources import Source
-from ckpt_doctor.core.text import command, counted, listed
+from ckpt_doctor.core.text import counted, listed
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.survey import Candidate
 from ckpt_doctor.loaders.formats.detection import FileCache
@@ -20,13 +22,13 @@ def load_index(source: Source) -> File:
     file = File(source, "shard-index")
     help = _rebuild(source.path.rpartition("/")[0] or ".")
     try:
-        content = read_json_object(source, "bad-index", help)
+        content = read_json_object(source, Code.BAD_INDEX, help)
         weight_map = content.get("weight_map")
         if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-            raise refusal("bad-index", source.path, "it has no weight_map from tensor names to file names", help)
+            raise refusal(Code.BAD_INDEX, source.path, "it has no weight_map from tensor names to file names", help)
         file.get_root = lambda: weight_map
         if not isinstance(content.get("metadata"), dict):
-            raise refusal("bad-index", source.path, "it has no metadata, on which from_pretrained fails", help)
+            raise refusal(Code.BAD_INDEX, source.path, "it has no metadata, on which from_pretrained fails", help)
     except CheckpointError as failure:
         file.findings.append(failure.finding)
     return file
@@ -53,14 +55,14 @@ def load_hub_shards(candidate: Candidate, files: FileCache) -> Checkpoint:
         match = names.HUB_SHARD.fullmatch(next(iter(shards)))
         path = f"{candidate.path}/{match['stem']}{match['suffix']}.index.json" if match else candidate.path
         message = "the shards are all there, but their index is missing"
-        checkpoint.findings.append(error("bad-index", path, message, _rebuild(candidate.path)))
+        checkpoint.findings.append(error(Code.BAD_INDEX, path, message, _rebuild(candidate.path)))
     elif index.root is not None:
         _against_tensor_names(checkpoint, index, shard_of)
     return checkpoint
 
 
 def _rebuild(folder: str) -> str:
-    return f"rebuild it from the shards: {command('repair', folder)}"
+    return Help("rebuild it from the shards", command("repair", folder))
 
 
 def _by_numbering(shards: dict[str, File], folder: str) -> list[Finding]:
@@ -70,7 +72,7 @@ def _by_numbering(shards: dict[str, File], folder: str) -> list[Finding]:
     first = matches[0]
     if other := next((match for match in matches if match["count"] != first["count"]), None):
         message = f"it and {first[0]} are from different saves, and no index says which is meant"
-        return [error("mixed-shards", shards[other[0]].path, message, "move the shards of the earlier save away")]
+        return [error(Code.MIXED_SHARDS, shards[other[0]].path, message, "move the shards of the earlier save away")]
     numbers = {int(match["number"]) for match in matches}
     start = min(1, *numbers)
     absent = sorted(set(range(start, start + min(int(first["count"]), _MOST_SHARDS))) - numbers)
@@ -82,21 +84,21 @@ def _missing(file_names: list[str], folder: str) -> list[Finding]:
     if not file_names:
         return []
     message = f"{counted(len(file_names), 'shard is', 'shards are')} missing: {listed(file_names)}"
-    return [error("missing-file", f"{folder}/{file_names[0]}", message, _FETCH)]
+    return [error(Code.MISSING_FILE, f"{folder}/{file_names[0]}", message, _FETCH)]
 
 
 def _against_file_names(index: File, shards: dict[str, File], folder: str) -> list[Finding]:
     named = dict.fromkeys(index.root.values())
     if outside := [name for name in named if name.startswith("/") or ".." in name.split("/")]:
-        return [error("bad-index", index.path, f"it names {outside[0]}, outside its own folder", _rebuild(folder))]
+        return [error(Code.BAD_INDEX, index.path, f"it names {outside[0]}, outside its own folder", _rebuild(folder))]
     absent = [name for name in named if name not in shards]
     surplus = {name: file for name, file in shards.items() if name not in named}
     if absent and surplus and not _by_numbering(surplus, folder):
         message = f"it names {listed(absent, 2)}, but the shards beside it are {listed(surplus, 2)}"
-        return [error("bad-index", index.path, message, _rebuild(folder))]
+        return [error(Code.BAD_INDEX, index.path, message, _rebuild(folder))]
     message = "the index does not name this shard, so one of the two is left from another save"
     help = "if the shard is the older one, move it away"
-    return _missing(absent, folder) + [error("mixed-shards", file.path, message, help) for file in surplus.values()]
+    return _missing(absent, folder) + [error(Code.MIXED_SHARDS, file.path, message, help) for file in surplus.values()]
 
 
 def _collect(checkpoint: Checkpoint, shards: dict[str, File]) -> dict[str, str]:
@@ -106,7 +108,7 @@ def _collect(checkpoint: Checkpoint, shards: dict[str, File]) -> dict[str, str]:
         tensors = flattened(file.root, file.path, checkpoint.left_out)
         if repeated := [name for name in tensors if name in shard_of]:
             message = f"{listed(repeated, 2)} also in {shard_of[repeated[0]]}, so the shards are from different saves"
-            checkpoint.faults.append(error("mixed-shards", file.path, message, "download or copy the shards again"))
+            checkpoint.faults.append(error(Code.MIXED_SHARDS, file.path, message, "download or copy the shards again"))
         checkpoint.weights |= tensors
         shard_of |= dict.fromkeys(tensors, shard_name)
     return shard_of
@@ -115,7 +117,7 @@ def _collect(checkpoint: Checkpoint, shards: dict[str, File]) -> dict[str, str]:
 def _against_tensor_names(checkpoint: Checkpoint, index: File, shard_of: dict[str, str]) -> None:
     if lost := [name for name in index.root if name not in shard_of and name not in checkpoint.left_out]:
         message = f"no shard holds {listed(lost)}, which it places in {index.root[lost[0]]}"
-        checkpoint.faults.append(error("bad-index", index.path, message, "download or copy that shard again"))
+        checkpoint.faults.append(error(Code.BAD_INDEX, index.path, message, "download or copy that shard again"))
     elif wrong := [name for name, shard in shard_of.items() if index.root.get(name) != shard]:
         message = f"it does not place {listed(wrong)} in the shard that holds it"
-        checkpoint.findings.append(error("bad-index", index.path, message, _rebuild(checkpoint.path)))
+        checkpoint.findings.append(error(Code.BAD_INDEX, index.path, message, _rebuild(checkpoint.path)))

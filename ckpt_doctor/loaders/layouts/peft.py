@@ -2,6 +2,7 @@
 
 import re
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.tensors.recipes import AnyTensor
@@ -22,7 +23,7 @@ def adapter_names(checkpoint: Checkpoint) -> dict[str, str] | None:
     names = {name: spelled for name in checkpoint.weights if (spelled := _file_name(name, adapter)) != name}
     if not names:
         return None
-    config = read_json_object(home.files[ADAPTER_CONFIG], "corrupt", "restore it from the run's output folder")
+    config = read_json_object(home.files[ADAPTER_CONFIG], Code.CORRUPT, "restore it from the run's output folder")
     if "num_virtual_tokens" in config:  # Prompt learning saves what its encoder computes, not its weights.
         return None
     return names | {name: name for name in _base_weights(checkpoint, names, config.get("bias"))}
@@ -35,7 +36,7 @@ def _adapter_of(checkpoint: Checkpoint, home: Folder) -> str:
     adapters = {match[1] for name in checkpoint.weights if (match := _LORA_ADAPTER.search(name))}
     if len(adapters) > 1 and "default" not in adapters:
         message = f"it holds several adapters, and none is named default: {listed(sorted(adapters))}"
-        raise refusal("ambiguous", checkpoint.path, message, f"move {ADAPTER_CONFIG} away to get the live names")
+        raise refusal(Code.AMBIGUOUS, checkpoint.path, message, f"move {ADAPTER_CONFIG} away to get the live names")
     return adapters.pop() if len(adapters) == 1 else "default"
 
 

@@ -4,14 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, error
+from ckpt_doctor.core.help import SAME_SAVE
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.tensors.sampling import peek, sample_places
 from ckpt_doctor.core.values.numbers import as_count
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
-SAME_SAVE = "replace it with the file of this rank from the same save"
 _RANK_IN_NAME = re.compile(r"(?:rank|layer|expert)_([0-9]+)")
 
 
@@ -21,7 +22,7 @@ def check_inner_names(checkpoint: Checkpoint) -> Iterator[Finding]:
         saved_as, named = _RANK_IN_NAME.findall(file.inner_name), _RANK_IN_NAME.findall(file.source.name)
         if saved_as and saved_as != named:
             message = f"it was saved as {file.inner_name}, so it is another rank's file"
-            yield error("mixed-shards", file.path, message, SAME_SAVE)
+            yield error(Code.MIXED_SHARDS, file.path, message, SAME_SAVE)
 
 
 def check_duplicates(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -43,7 +44,7 @@ def check_duplicates(checkpoint: Checkpoint) -> Iterator[Finding]:
             sample = _sample(*max(shares[path].items(), key=lambda share: share[0].size))
             if len(set(sample)) > 2 and (first := first_with.setdefault(repr(sample), path)) != path:
                 message = f"it holds the same weights as {first.rpartition('/')[2]}, so one is a copy of the other"
-                yield error("mixed-shards", path, message, SAME_SAVE)
+                yield error(Code.MIXED_SHARDS, path, message, SAME_SAVE)
 
 
 def _sample(storage: Storage, tensor: Tensor) -> list[float]:
@@ -63,4 +64,6 @@ def check_step_counters(counters: list[Tensor], expected: int | None) -> Iterato
     usual = max(votes, key=lambda step: (votes[step], step == expected, step), default=0)
     for path, found in steps.items():
         if (found[0] or 0) != usual:
-            yield error("mixed-shards", path, f"it is from optimizer step {found[0]}, the rest from {usual}", SAME_SAVE)
+            yield error(
+                Code.MIXED_SHARDS, path, f"it is from optimizer step {found[0]}, the rest from {usual}", SAME_SAVE
+            )

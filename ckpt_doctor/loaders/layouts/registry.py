@@ -1,5 +1,6 @@
 """From a candidate to its files and its checkpoint. A new layout is a new case here."""
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, error
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.survey import Candidate
@@ -57,7 +58,7 @@ def load_checkpoint(candidate: Candidate, files: FileCache, choice: WeightChoice
         checkpoint.faults, checkpoint.findings = [], []  # These come from taking the slices for whole tensors.
         message = "its files hold one rank's part of each tensor under the full name"
         help = "join them with torch.distributed.checkpoint's consolidate_safetensors_files"
-        checkpoint.record_failure(error("unsupported-layout", checkpoint.path, message, help))
+        checkpoint.record_failure(error(Code.UNSUPPORTED_LAYOUT, checkpoint.path, message, help))
     if checkpoint.step is None:
         checkpoint.step = _step_in_name(candidate)
     return checkpoint

@@ -1,5 +1,6 @@
 """A checkpoint that is one file."""
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import error, warning
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.discovery import names
@@ -45,10 +46,10 @@ def load_single(candidate: Candidate, files: FileCache, choice: WeightChoice) ->
 def _check_single(checkpoint: Checkpoint, file: File) -> None:
     if file.is_unwritten and len(checkpoint.weights) > 1:
         message = "every weight is zero: the data was never written"
-        checkpoint.faults.append(error("hollow-weights", file.path, message, "use the file that has the data"))
+        checkpoint.faults.append(error(Code.HOLLOW_WEIGHTS, file.path, message, "use the file that has the data"))
     if names.ANY_SHARD.fullmatch(file.source.name):
         message = "it is one shard of several, and holds only part of the model"
-        checkpoint.findings.append(warning("partial-weights", file.path, message, "give its folder to get them all"))
+        checkpoint.findings.append(warning(Code.PARTIAL_WEIGHTS, file.path, message, "give its folder to get them all"))
     if len(file.pickles) > 1 and file.format == "pickle":
         checkpoint.left_out.append(f"the {len(file.pickles) - 1} pickles after the first")
 
@@ -58,6 +59,6 @@ def _check_deepspeed_copy(checkpoint: Checkpoint, root: dict[Value, Value]) -> N
     if root.get("mp_world_size", 1) != 1:
         message = "it is one model-parallel rank's slice of a DeepSpeed checkpoint"
         help = "give the tag folder with all its files"
-        checkpoint.record_failure(error("unsupported-layout", checkpoint.path, message, help))
+        checkpoint.record_failure(error(Code.UNSUPPORTED_LAYOUT, checkpoint.path, message, help))
     elif root.get("param_shapes"):
         checkpoint.remarks.append("this is DeepSpeed's 16-bit copy; the fp32 masters are in the tag folder")

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterator
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, error
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.tensors.dtypes import UINT8
 from ckpt_doctor.core.tensors.recipes import AnyTensor, RawStorage, SpecialTensor, Tensor
-from ckpt_doctor.core.text import command, listed
+from ckpt_doctor.core.text import listed
 from ckpt_doctor.core.values.descent import Allowance, Descent, descend
 from ckpt_doctor.core.values.numbers import as_count
 from ckpt_doctor.core.values.tree import Array, Instance, Members, Ordered, Value, key_text, walk
@@ -43,8 +45,8 @@ def take_weights(checkpoint: Checkpoint, key: str | None) -> None:
         checkpoint.faults.append(failure.finding)
     if not checkpoint.weights and not checkpoint.undecided:
         where = f" under {key}" if key else ""
-        help = f"see what it holds, and name the place with --key: {command('show', checkpoint.path)}"
-        checkpoint.undecided = error("no-weights", checkpoint.path, f"it holds no weights{where}", help)
+        help = Help("see what it holds, and name the place with --key", command("show", checkpoint.path))
+        checkpoint.undecided = error(Code.NO_WEIGHTS, checkpoint.path, f"it holds no weights{where}", help)
 
 
 def flattened(state_dict: Value, path: str, left_out: list[str]) -> dict[str, AnyTensor]:
@@ -146,8 +148,8 @@ def _take_alone(checkpoint: Checkpoint, places: list[_Place]) -> None:
         names = [place or "." for place, _ in places]
         message = f"it holds {len(places)} sets of weights: {listed(names, 12)}"
         cure = command("convert", checkpoint.path, "--to", "safetensors", "--key", names[0])
-        help = f"choose one with --key, or all of them with `--key .`, as in: {cure}"
-        checkpoint.undecided = error("ambiguous", checkpoint.path, message, help)
+        help = Help("choose one with --key, or all of them with `--key .`, as in", cure)
+        checkpoint.undecided = error(Code.AMBIGUOUS, checkpoint.path, message, help)
     elif places:
         place, value = places[0]
         _flatten(checkpoint, place, value, skips_training_state=not place)
@@ -218,7 +220,7 @@ class _Flattener:
     def add(self, name: str, tensor: AnyTensor) -> None:
         if name in self._checkpoint.weights:
             message = f"two tensors would both be named {name}"
-            raise CheckpointError(error("name-clash", self._checkpoint.path, message, "choose a subtree with --key"))
+            raise CheckpointError(error(Code.NAME_CLASH, self._checkpoint.path, message, "choose a subtree with --key"))
         self._checkpoint.weights[name] = tensor
 
     def visit(self, name: str, value: Value) -> Descent[None]:

@@ -1,5 +1,6 @@
 """Layouts that are recognised and scanned, but whose slices are not joined."""
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import error
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.loaders.discovery import names
@@ -41,4 +42,4 @@ def load_unmerged(candidate: Candidate, files: FileCache) -> Checkpoint:
 def refuse_unmerged(checkpoint: Checkpoint, layout: str) -> None:
     checkpoint.kind, (checkpoint.title, help) = layout, _NOT_MERGED[layout]
     message = f"the weights of a {checkpoint.title} are not merged here: its files do not record how they fit together"
-    checkpoint.record_failure(error("unsupported-layout", checkpoint.path, message, help))
+    checkpoint.record_failure(error(Code.UNSUPPORTED_LAYOUT, checkpoint.path, message, help))

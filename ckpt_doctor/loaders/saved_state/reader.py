@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ckpt_doctor.core.findings import CheckpointError, corrupt, refusal
+from ckpt_doctor.core.codes import Code
+from ckpt_doctor.core.findings import corrupt, refusal
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Extent, Joined, Source
 from ckpt_doctor.core.io.storages import Storage
-from ckpt_doctor.core.limits import limit, over_limit
+from ckpt_doctor.core.limits import limit, over_limit, require_proportionate
 from ckpt_doctor.core.values.descent import collector_paused
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.discovery import names
@@ -37,12 +38,12 @@ class Manifest:
 def read_manifest(folder: Folder) -> Manifest | None:
     """None if the folder is no output of `convert --with-state`."""
     source = folder.folders[STATE].files.get(MANIFEST) if STATE in folder.folders else None
-    if source is None or (content := read_json_object(source, "corrupt", _AGAIN)).get("format") != FORMAT:
+    if source is None or (content := read_json_object(source, Code.CORRUPT, _AGAIN)).get("format") != FORMAT:
         return None
     version = content.get("format_version")
     if type(version) is not int or version != FORMAT_VERSION:
         message = f"its format_version is {version!r:.40}, and this ckpt-doctor reads {FORMAT_VERSION}"
-        raise refusal("unsupported-layout", source.path, message, "upgrade ckpt-doctor")
+        raise refusal(Code.UNSUPPORTED_LAYOUT, source.path, message, "upgrade ckpt-doctor")
     match content:
         case {"files": dict(files), "texts": dict(texts)} if _are_texts(texts) and all(map(_is_inside, files | texts)):
             return Manifest(source.path, {name: _metadata(kind, source.path) for name, kind in files.items()}, texts)
@@ -93,12 +94,12 @@ class _StateReader:
             with collector_paused():
                 tree = json.loads(source.read(0, source.size))
                 storages = [self._storage(entry, name) for entry in tree["storages"]]
-                if sum(storage.size for storage in storages) > limit("expansion") * sum(self._sizes.values()):
-                    raise over_limit("expansion", source.path, "its storages repeat the same bytes")
+                size = sum(storage.size for storage in storages)
+                require_proportionate(size, sum(self._sizes.values()), source.path)
                 return TreeDecoder(tree["objects"], storages, source.path).root(tree["root"])
         except (ValueError, TypeError, LookupError, RecursionError) as failure:
             message = f"it does not follow format_version {FORMAT_VERSION}: {failure!r:.200}"
-            raise refusal("corrupt", source.path, message, _AGAIN) from failure
+            raise refusal(Code.CORRUPT, source.path, message, _AGAIN) from failure
 
     def _find(self, name: str) -> Source:
         *above, last = f"{STATE}/{name}".split("/")
@@ -109,7 +110,7 @@ class _StateReader:
             return folder.files[last]
         except KeyError:
             path = self._folder.join(f"{STATE}/{name}")
-            raise refusal("missing-file", path, "the saved state needs this file", _AGAIN) from None
+            raise refusal(Code.MISSING_FILE, path, "the saved state needs this file", _AGAIN) from None
 
     def _storage(self, entry: Any, owner: str) -> Storage:
         match entry:
@@ -128,7 +129,7 @@ class _StateReader:
                 held = tensors[name].pieces[0].storage if name in tensors else None
                 if held is None or not 0 <= start < start + length <= held.size:
                     message = f"the state of {owner} needs the tensor {name}, which is missing or has another size"
-                    raise refusal("missing-file", self._folder.path, message, _AGAIN)
+                    raise refusal(Code.MISSING_FILE, self._folder.path, message, _AGAIN)
                 return Extent(held.source, held.offset + start, length)
         raise ValueError("a malformed part of a storage")
 
@@ -139,15 +140,14 @@ class _StateReader:
             tensors = self._tensors(source)
             if repeated := weights.keys() & tensors.keys():
                 message = f"another file beside it also holds {min(repeated)}, and the saved state needs one of them"
-                raise refusal("mixed-shards", source.path, message, "move away the one that convert did not write")
+                raise refusal(Code.MIXED_SHARDS, source.path, message, "move away the one that convert did not write")
             weights |= tensors
         return weights
 
     def _tensors(self, source: Source) -> dict[str, Value]:
         file = self._files.load(source)
-        if file.errors:
-            raise CheckpointError(file.errors[0])
+        file.require_intact()
         if file.format != "safetensors":
-            raise refusal("corrupt", source.path, "it is no safetensors file", _AGAIN)
+            raise refusal(Code.CORRUPT, source.path, "it is no safetensors file", _AGAIN)
         self._sizes[source.path] = source.size
         return file.root  # type: ignore[no-any-return]

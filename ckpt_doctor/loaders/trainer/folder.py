@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.values.tree import Instance, Symbol, Value
@@ -116,7 +117,9 @@ class TrainerFolder:
         """The transformers release that saved the folder, if a config records it."""
         for name in ("config.json", "generation_config.json"):
             with suppress(CheckpointError):
-                config = read_json_object(self.folder.files[name], "corrupt", "") if name in self.folder.files else {}
+                config = (
+                    read_json_object(self.folder.files[name], Code.CORRUPT, "") if name in self.folder.files else {}
+                )
                 if version := parse_version(config.get("transformers_version")):
                     return version
         return None

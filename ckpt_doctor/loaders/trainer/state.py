@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, note, warning
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.sources import Source
-from ckpt_doctor.core.text import command, counted, listed
+from ckpt_doctor.core.text import counted, listed
 from ckpt_doctor.loaders.formats.file import File
 from ckpt_doctor.loaders.formats.json_files import read_small
 from ckpt_doctor.loaders.trainer.fields import FIELDS, TOKENS, quoted_numbers, unknown_fields, wrong_fields
@@ -83,21 +85,23 @@ def load_trainer_state(source: Source) -> File:
 def state_findings(text: StateText, path: str) -> Iterator[Finding]:
     repair = command("repair", path)
     if fault := text.fault or _wrong_values(text.fields):
-        yield error("bad-trainer-state", path, f"Trainer cannot resume from it: {fault}", f"rebuild it: {repair}")
+        yield error(Code.BAD_TRAINER_STATE, path, f"Trainer cannot resume from it: {fault}", Help("rebuild it", repair))
         return
     if unknown := unknown_fields(text.fields):
         message = f"Trainer raises TypeError at keys that it does not know: {listed(unknown)}"
-        yield warning("bad-trainer-state", path, message, f"unless your own TrainerState has them, drop them: {repair}")
+        yield warning(
+            Code.BAD_TRAINER_STATE, path, message, Help("unless your own TrainerState has them, drop them", repair)
+        )
     if text.non_finite:
         message = f"it has {counted(text.non_finite, 'bare NaN or Infinity', 'bare NaN or Infinity values')}"
-        help = f"Trainer reads them, strict JSON parsers do not; to write null in their place: {repair}"
-        yield warning("non-standard-json", path, message, help)
+        help = Help("Trainer reads them, strict JSON parsers do not; to write null in their place", repair)
+        yield warning(Code.NON_STANDARD_JSON, path, message, help)
     if quoted := text.quoted_tensors + sum(len(quoted_numbers(e)) for e in text.fields.get("log_history") or ()):
         message = f'it has {counted(quoted, "string")} such as "tensor(0.99)" or "0.99" where numbers belong'
-        yield warning("non-standard-json", path, message, f"to write the numbers: {repair}")
+        yield warning(Code.NON_STANDARD_JSON, path, message, Help("to write the numbers", repair))
     if text.fields.get(TOKENS) == 0 and text.fields["global_step"]:
-        help = "to count them from now on, set include_num_input_tokens_seen in TrainingArguments"
-        yield note("tokens-not-counted", path, f"{TOKENS} is 0: Trainer counts tokens only when asked to", help)
+        help = Help("to count them from now on, set include_num_input_tokens_seen in TrainingArguments")
+        yield note(Code.TOKENS_NOT_COUNTED, path, f"{TOKENS} is 0: Trainer counts tokens only when asked to", help)
 
 
 def _wrong_values(state: dict[str, Any]) -> str:

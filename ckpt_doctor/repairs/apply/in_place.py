@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ckpt_doctor.converters.stream.run import write_outputs
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, os_failure
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import LocalFile, changed
@@ -65,7 +66,7 @@ def _keeping_time(folder: Folder) -> Iterator[None]:
     try:
         yield
     except CheckpointError as failure:
-        is_ours = (failure.finding.code, failure.finding.path) != ("output-busy", str(place))
+        is_ours = (failure.finding.code, failure.finding.path) != (Code.OUTPUT_BUSY, str(place))
         raise
     finally:
         with suppress(OSError):  # Only a folder's owner may set its time.

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ckpt_doctor.converters.stream.run import write_outputs
 from ckpt_doctor.converters.writers.base import CopiedFile, OutputFile
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import misuse, refusal
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
@@ -31,7 +32,7 @@ def _require_free(output: str) -> None:
     place = Path(output)
     is_empty = place.is_dir() and all(is_scaffolding(inner.name) for inner in place.glob("*"))
     if os.path.lexists(output) and not is_empty:
-        raise refusal("output-exists", output, "it exists already", "choose another output, or delete it first")
+        raise refusal(Code.OUTPUT_EXISTS, output, "it exists already", "choose another output, or delete it first")
 
 
 def copy_file(source: Source, cures: list[Cure], output: str, progress: Progress | None) -> None:

@@ -7,6 +7,7 @@ from ckpt_doctor.analyzer.choice import choose
 from ckpt_doctor.converters.writers.base import OutputFile, SmallFile
 from ckpt_doctor.converters.writers.safetensors import SafetensorsFile
 from ckpt_doctor.converters.writers.torch.file import TorchFile
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Severity
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.tensors.recipes import Tensor
@@ -65,7 +66,7 @@ def cure_latest(case: RepairJob, folder: Folder, planned: list[Cure]) -> Cure | 
     meant = named.replace("\0", "").strip("\ufeff\ufffd \r\n")
     tag = meant if meant in whole else list(whole)[-1]
     action = f"point it at {tag}, {'which it was meant to name' if tag == meant else 'the newest complete tag'}"
-    cure = Cure("missing-file", folder, folder.join(_LATEST), action, [SmallFile(_LATEST, tag.encode())])
+    cure = Cure(Code.MISSING_FILE, folder, folder.join(_LATEST), action, [SmallFile(_LATEST, tag.encode())])
     if tag != meant and meant in (each.name for each in _tags(folder)):
         cure.loses.append(f"the steps up to {meant}, which is damaged")
     return cure
@@ -74,7 +75,7 @@ def cure_latest(case: RepairJob, folder: Folder, planned: list[Cure]) -> Cure | 
 def damaged_weights(case: RepairJob, folder: Folder) -> Iterator[tuple[str, list[str]]]:
     """Each hollow or damaged model, as the name that one file of it would have and the files that it has."""
     errors = (finding for finding in case.examination.findings if finding.severity is Severity.ERROR)
-    damaged = {finding.path for finding in errors if finding.code != "bad-index"}
+    damaged = {finding.path for finding in errors if finding.code != Code.BAD_INDEX}
     groups: dict[str, list[str]] = {}
     for name in folder.files:
         layout, whole_name = names.group_of(name) or ("hub-shards", name)
@@ -93,7 +94,7 @@ def refill_weights(case: RepairJob, folder: Folder, name: str, members: list[str
     if checkpoint is None or checkpoint.undecided:
         return None
     is_adapter = name.startswith("adapter_")
-    if not is_adapter and any(finding.code == "partial-weights" for finding in checkpoint.findings):
+    if not is_adapter and any(finding.code == Code.PARTIAL_WEIGHTS for finding in checkpoint.findings):
         case.remarks.append(f"{folder.join(name)} cannot be refilled: the shards lack the frozen weights.")
         return None
     weights = (adapter_weights(checkpoint) or {}) if is_adapter else checkpoint.weights
@@ -106,7 +107,7 @@ def refill_weights(case: RepairJob, folder: Folder, name: str, members: list[str
         else TorchFile(name, Ordered(tensors), case.release, checkpoint.path)
     )
     action = f"refill it with {counted(len(tensors), 'tensor')} from the shards in {checkpoint.path}"
-    cure = Cure("hollow-weights", folder, folder.join(name), action, [output], [m for m in members if m != name])
+    cure = Cure(Code.HOLLOW_WEIGHTS, folder, folder.join(name), action, [output], [m for m in members if m != name])
     if home is not folder and not _is_final(TrainerFolder(home, case.files)):
         cure.loses.append(f"what the final model has beyond {home.name}")
     return cure

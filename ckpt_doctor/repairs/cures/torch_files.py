@@ -5,6 +5,7 @@ from ckpt_doctor.analyzer.safety.judge import Judge
 from ckpt_doctor.converters.writers.base import OutputFile, SmallFile
 from ckpt_doctor.converters.writers.torch.file import TorchFile
 from ckpt_doctor.converters.writers.torch.zip import TorchZip
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.tensors.views import whole_storage
@@ -22,7 +23,7 @@ _REVOKE = "revoke the token if the file was ever shared"
 
 
 def cure_torch_file(case: RepairJob, folder: Folder, file: File) -> Cure | None:
-    if file.root is None or any(finding.code != "truncated" for finding in file.errors):
+    if file.root is None or any(finding.code != Code.TRUNCATED for finding in file.errors):
         return None
     has_secret = any(check_secrets(file))
     is_cut = file.errors and any(storage.lost for storage in file.get_storages())
@@ -32,11 +33,11 @@ def cure_torch_file(case: RepairJob, folder: Folder, file: File) -> Cure | None:
     if _blocks_resume(case, file):
         output = TorchFile(file.source.name, _editable_root(file), case.release, file.path)
         action = f"rewrite it so that torch {case.release.name} loads it with no allowlist"
-        cure = Cure("truncated" if file.errors else "needs-rewrite", folder, file.path, action, [output])
+        cure = Cure(Code.TRUNCATED if file.errors else Code.NEEDS_REWRITE, folder, file.path, action, [output])
         cure.notes += output.changes
     elif (file.errors or has_secret) and (repacked := _repacked(file)):
         action = "write the zip's directory again, losing nothing" if file.errors else "set the stored token to None"
-        cure = Cure("truncated" if file.errors else "secret", folder, file.path, action, [repacked])
+        cure = Cure(Code.TRUNCATED if file.errors else Code.SECRET, folder, file.path, action, [repacked])
     else:
         return None
     if has_secret:
@@ -92,7 +93,7 @@ def _salvage(case: RepairJob, folder: Folder, file: File) -> Cure | None:
         return None
     output = TorchFile(file.source.name, root, case.release, file.path)
     action = f"keep the {counted(kept, 'tensor')} that {'is' if kept == 1 else 'are'} complete"
-    return Cure("truncated", folder, file.path, action, [output], notes=output.changes, loses=lost)
+    return Cure(Code.TRUNCATED, folder, file.path, action, [output], notes=output.changes, loses=lost)
 
 
 def _is_lost(value: Value) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ckpt_doctor.analyzer.checks.trainer import missing_for_resume
 from ckpt_doctor.converters.writers.base import SmallFile
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.loaders.discovery import names
@@ -18,7 +19,7 @@ def mark_as_lossy(case: RepairJob, folder: Folder, cures: list[Cure]) -> Iterato
     if lost and case.allow_lossy and TrainerFolder(folder, case.files).is_checkpoint:
         mark = SmallFile(INCOMPLETE_MARK, LOSSES_HEADING + "\n".join([*lost, ""]).encode(errors="backslashreplace"))
         action = "record what is lost, so that scan and latest do not take the checkpoint for whole"
-        yield Cure("unfinished-save", folder, folder.join(INCOMPLETE_MARK), action, [mark])
+        yield Cure(Code.UNFINISHED_SAVE, folder, folder.join(INCOMPLETE_MARK), action, [mark])
 
 
 def finish_save(case: RepairJob, folder: Folder, planned: list[Cure]) -> list[Cure]:
@@ -34,12 +35,12 @@ def finish_save(case: RepairJob, folder: Folder, planned: list[Cure]) -> list[Cu
         return []
     cures = []
     if mark:
-        cures.append(Cure("unfinished-save", folder, mark.path, "remove it: the save is whole", removes=[mark.name]))
+        cures.append(Cure(Code.UNFINISHED_SAVE, folder, mark.path, "remove it: the save is whole", removes=[mark.name]))
     rival = folder.parent.folders.get(name) if folder.parent else None
     if renames and rival and (rival.files or rival.folders):
         case.remarks.append(f"{folder.path} keeps its name, because {name} exists too: delete the one you do not want.")
     elif renames:
-        cures.append(Cure("unfinished-save", folder, folder.path, f"rename it to {name}", new_name=name))
+        cures.append(Cure(Code.UNFINISHED_SAVE, folder, folder.path, f"rename it to {name}", new_name=name))
     return cures
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from ckpt_doctor.converters.writers.safetensors import SafetensorsFile
 from ckpt_doctor.converters.writers.sharding import index_file
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
@@ -20,7 +21,7 @@ Shards = dict[str, dict[str, Tensor]]
 
 
 def cure_safetensors(case: RepairJob, folder: Folder, file: File) -> Cure | None:
-    if not file.root or any(finding.code != "truncated" for finding in file.errors):
+    if not file.root or any(finding.code != Code.TRUNCATED for finding in file.errors):
         return None
     whole = {name: tensor for name, tensor in file.root.items() if tensor.is_whole}
     if not whole:
@@ -31,8 +32,10 @@ def cure_safetensors(case: RepairJob, folder: Folder, file: File) -> Cure | None
     writes = [SafetensorsFile(file.source.name, whole, file.metadata)]
     if file.errors:
         action = f"keep the {counted(len(whole), 'tensor')} that {'is' if len(whole) == 1 else 'are'} complete"
-        return Cure("truncated", folder, file.path, action, [*writes], loses=[n for n in file.root if n not in whole])
-    return Cure("missing-format", folder, file.path, 'add "format": "pt" to its metadata', [*writes])
+        return Cure(
+            Code.TRUNCATED, folder, file.path, action, [*writes], loses=[n for n in file.root if n not in whole]
+        )
+    return Cure(Code.MISSING_FORMAT, folder, file.path, 'add "format": "pt" to its metadata', [*writes])
 
 
 def cure_index(case: RepairJob, candidate: Candidate, name: str) -> Cure | None:
@@ -44,7 +47,7 @@ def cure_index(case: RepairJob, candidate: Candidate, name: str) -> Cure | None:
     single = _tensors(case, folder.files.get((names.group_of(name) or ("", ""))[1]))
     if single and name in candidate.sources and len(candidate.sources) == 1 and single.keys() >= old_map.keys():
         action = "set it aside: its shards are gone, and one file has every tensor"
-        return Cure("bad-index", folder, path, action, removes=[name])
+        return Cure(Code.BAD_INDEX, folder, path, action, removes=[name])
     if len(series) != 1 or single:
         return None
     described = [key for shard in series[0].values() for key in shard]
@@ -58,7 +61,7 @@ def cure_index(case: RepairJob, candidate: Candidate, name: str) -> Cure | None:
         return None
     action = f"rebuild it from the {counted(len(shards), 'shard')}, which hold {counted(len(true_map), 'tensor')}"
     lost = sorted({*old_map, *described} - true_map.keys())
-    return Cure("bad-index", folder, path, action, [index_file(name, shards)], loses=lost)
+    return Cure(Code.BAD_INDEX, folder, path, action, [index_file(name, shards)], loses=lost)
 
 
 def index_name(candidate: Candidate) -> str:
@@ -74,14 +77,14 @@ def index_name(candidate: Candidate) -> str:
 
 def _read_index(source: Source | None) -> dict[str, Any]:
     with suppress(CheckpointError):
-        return read_json_object(source, "bad-index", "") if source else {}
+        return read_json_object(source, Code.BAD_INDEX, "") if source else {}
     return {}
 
 
 def _tensors(case: RepairJob, source: Source | None) -> dict[str, Tensor] | None:
     """None unless the file is there, at worst cut short, and a plain state dict."""
     file = case.files.load(source) if source else None
-    if file is None or any(f.code != "truncated" for f in file.errors) or not isinstance(file.root, dict):
+    if file is None or any(f.code != Code.TRUNCATED for f in file.errors) or not isinstance(file.root, dict):
         return None
     return file.root if all(isinstance(k, str) and isinstance(v, Tensor) for k, v in file.root.items()) else None
 

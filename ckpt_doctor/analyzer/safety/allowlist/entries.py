@@ -12,8 +12,10 @@ from ckpt_doctor.analyzer.safety.releases import Release
 from ckpt_doctor.analyzer.safety.risk.assessment import Lookup, Risk
 from ckpt_doctor.analyzer.safety.risk.known import known
 from ckpt_doctor.analyzer.safety.verdict.rules import LOADS, NEEDS_ALLOWLIST
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, error
-from ckpt_doctor.core.text import command, listed
+from ckpt_doctor.core.help import Help, command
+from ckpt_doctor.core.text import listed
 from ckpt_doctor.loaders.formats.file import File
 from ckpt_doctor.pickles.nodes import Global
 
@@ -130,10 +132,12 @@ def shortfalls(file: File, plan: Entries, judge: Judge) -> Iterator[Finding]:
     yield from judge.risk_findings(file)
     if file.format in DCP_FORMATS and not file.errors:
         message = "it is part of a distributed checkpoint, which torch.load does not open"
-        yield error("not-allowlisted", file.path, message, f"join it: {command('convert', file.path, '--to', 'torch')}")
+        yield error(
+            Code.NOT_ALLOWLISTED, file.path, message, Help("join it", command("convert", file.path, "--to", "torch"))
+        )
     elif verdict.name != NEEDS_ALLOWLIST:
         yield from file.errors
         yield from judge.verdict_findings(file, verdict)
     elif missing := sorted(map(str, verdict.needs - plan.allowed)):
         message = f"the code leaves out {listed(missing, 3)}, which it needs"
-        yield error("not-allowlisted", file.path, message, rewrite_help(file.path, judge.release))
+        yield error(Code.NOT_ALLOWLISTED, file.path, message, rewrite_help(file.path, judge.release))

@@ -9,6 +9,7 @@ from ckpt_doctor.analyzer.safety.allowlist.entries import Entries, choose_entrie
 from ckpt_doctor.analyzer.safety.judge import Judge, rewrite_help
 from ckpt_doctor.analyzer.safety.releases import Release, active_environments
 from ckpt_doctor.backends.torch.real_load import try_loading
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, error, misuse, refusal, warning
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.loaders.formats.file import File
@@ -29,7 +30,7 @@ def refuse_wildcards(
     strict = choose_entries(files, by_name, stand_ins=stand_ins)
     if loosely_trusted := (plan.allowed - strict.allowed) | (plan.imported - strict.imported):
         message = f"it would let the files call {listed(sorted(map(str, loosely_trusted)))}, trusted only by a wildcard"
-        raise refusal("wildcard-trust", "--verify", message, "give --trust each full name, or use --stand-ins")
+        raise refusal(Code.WILDCARD_TRUST, "--verify", message, "give --trust each full name, or use --stand-ins")
 
 
 def verify_code(
@@ -46,15 +47,15 @@ def verify_code(
     trial = try_loading(python, code, paths)
     if trial.setup:
         help = "install what is missing, put your own modules on PYTHONPATH, or use --stand-ins or --python"
-        finding = error("verify-failed", python, f"the code does not run there: {trial.setup}", help)
+        finding = error(Code.VERIFY_FAILED, python, f"the code does not run there: {trial.setup}", help)
         return Verification(python, trial.torch, [], paths), [finding]
     findings = [
-        error("verify-failed", path, f"the real load failed: {reason}", rewrite_help(path, release))
+        error(Code.VERIFY_FAILED, path, f"the real load failed: {reason}", rewrite_help(path, release))
         for path, reason in trial.failures.items()
     ]
     if trial.torch.split(".")[:2] != release.name.split("."):
         message = f"the code is for torch {release.name}, but was tried with {trial.torch}"
-        findings.append(warning("other-torch", python, message, "give the same release to --torch"))
+        findings.append(warning(Code.OTHER_TORCH, python, message, "give the same release to --torch"))
     loaded = [path for path in paths if path not in trial.failures]
     return Verification(python, trial.torch, loaded, list(trial.failures)), findings
 

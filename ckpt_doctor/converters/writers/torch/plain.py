@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ckpt_doctor.analyzer.safety.releases import RELEASES, Release
 from ckpt_doctor.converters.writers.torch.substitutes import Modules, Substitute, for_array, for_instance, for_special
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.tensors.dtypes import DType
 from ckpt_doctor.core.tensors.recipes import AnyTensor, RawStorage, SpecialTensor, Tensor
@@ -182,7 +183,7 @@ class _Reducer:
         if not self._release.allows(name):
             message = f"{where or 'the tensor'} has dtype {dtype}, which torch {self._release.name} does not load"
             first = next(release.name for release in RELEASES if release.allows(name))
-            raise refusal("unsupported-tensor", self._path, message, f"choose a release that does: --torch {first}")
+            raise refusal(Code.UNSUPPORTED_TENSOR, self._path, message, f"choose a release that does: --torch {first}")
 
 
 def _contents(container: list[Value] | dict[Value, Value]) -> Iterable[Value]:

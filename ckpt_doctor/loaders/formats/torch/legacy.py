@@ -3,11 +3,12 @@
 from dataclasses import replace
 from functools import partial
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, corrupt, error
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.sources import InMemory, Reader
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.tensors.recipes import RawStorage
-from ckpt_doctor.core.text import command
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.formats.file import File
 from ckpt_doctor.loaders.formats.torch.persistent_ids import TorchPickle
@@ -64,7 +65,7 @@ def _read_plain(file: File, stream: PickleStream, is_nested: bool) -> None:
         file.pickles.append(following)
         if len(file.pickles) > _MOST_PLAIN_PICKLES:
             message = f"more than {_MOST_PLAIN_PICKLES:,} pickles follow one another, and the rest were not examined"
-            file.findings.append(error("undetermined", file.path, message, "do not unpickle it unless you made it"))
+            file.findings.append(error(Code.UNDETERMINED, file.path, message, "do not unpickle it unless you made it"))
             break
     load_bytes = None if is_nested else partial(storage_from_bytes, file.path)
     root = Rebuilder(file.path, no_persistent_ids, load_bytes).root(first)
@@ -99,8 +100,8 @@ def _read_legacy(file: File, reader: Reader, stream: PickleStream, is_nested: bo
         storages[key] = Storage(file.source, position - length, length, f"storage {key}", lost=lost)
     if position > size:
         message = f"the file has {size:,} bytes, but its pickle describes {position:,}"
-        help = f"copy it again, or see what survives: {command('repair', file.path)}"
-        file.findings.append(error("truncated", file.path, message, help))
+        help = Help("copy it again, or see what survives", command("repair", file.path))
+        file.findings.append(error(Code.TRUNCATED, file.path, message, help))
     load_bytes = None if is_nested else partial(storage_from_bytes, file.path)
     file.get_root = described.bind(file.path, storages.__getitem__, load_bytes)
     file.get_storages = storages.values

@@ -4,7 +4,9 @@ import struct
 import tarfile
 from functools import partial
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, corrupt, refusal
+from ckpt_doctor.core.help import COPY_AGAIN
 from ckpt_doctor.core.io.sources import Reader
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.tensors.recipes import RawStorage
@@ -51,11 +53,11 @@ def _open_members(file: File, reader: Reader) -> dict[str, PickleStream]:
         position += -(-header.size // tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE
     missing = [name for name in _MEMBERS if name not in streams]
     if missing and streams.keys() & {"sys_info", *_MEMBERS}:
-        raise refusal("truncated", file.path, f"the tar lacks {listed(missing)}", "copy or download the file again")
+        raise refusal(Code.TRUNCATED, file.path, f"the tar lacks {listed(missing)}", COPY_AGAIN)
     if missing:
         file.format = "unknown"
         message = f"a tar archive that torch.save did not write, holding {listed(streams) or 'no file'}"
-        raise refusal("not-a-checkpoint", file.path, message, "if a checkpoint is inside, unpack it first")
+        raise refusal(Code.NOT_A_CHECKPOINT, file.path, message, "if a checkpoint is inside, unpack it first")
     return streams
 
 

@@ -6,11 +6,13 @@ from functools import partial
 
 from zlib_ng.zlib_ng import crc32
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, corrupt, error, refusal, warning
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.sources import ReadAhead, Reader
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.limits import limit, over_limit
-from ckpt_doctor.core.text import command, counted, human_bytes, listed
+from ckpt_doctor.core.text import counted, human_bytes, listed
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.formats.file import File
 from ckpt_doctor.loaders.formats.torch.legacy import storage_from_bytes
@@ -84,20 +86,20 @@ class _Archive:
             raise corrupt(self._path, "two zip members differ only in case, and torch may read either")
         if any(not name.startswith(prefix) for name in pickles):
             message = f"the zip holds several checkpoints: {listed(pickles)}"
-            raise refusal("not-a-checkpoint", self._path, message, "zip each of those folders by itself")
+            raise refusal(Code.NOT_A_CHECKPOINT, self._path, message, "zip each of those folders by itself")
         if prefix.count("/") != 1 or any(not name.startswith(prefix) for name in listing):
             self.file.torch_refuses = "it was zipped again, and its members no longer lie in exactly one folder"
 
     def _no_pickle(self, names: list[str]) -> CheckpointError:
         if self._walked_to is not None:
             message = f"the zip breaks off after {self._stop - self._start:,} bytes, before its pickle ends"
-            return refusal("truncated", self._path, message, "no tensor survives in it: copy it again")
+            return refusal(Code.TRUNCATED, self._path, message, "no tensor survives in it: copy it again")
         if any(name.partition("/")[2] in ("version", ".data/version") for name in names):
             message = "the zip has no data.pkl: torch.save failed while pickling, and wrote no tensor"
-            return refusal("corrupt", self._path, message, "use an earlier checkpoint")
+            return refusal(Code.CORRUPT, self._path, message, "use an earlier checkpoint")
         self.file.format = "unknown"
         message = f"a zip archive that torch.save did not write, holding {listed(names) or 'nothing'}"
-        return refusal("not-a-checkpoint", self._path, message, "if a checkpoint is inside, unzip it first")
+        return refusal(Code.NOT_A_CHECKPOINT, self._path, message, "if a checkpoint is inside, unzip it first")
 
     def _walk(self) -> dict[str, Member]:
         sizes: dict[str, int] = {}
@@ -139,7 +141,7 @@ class _Archive:
         methods = {member.method for member in self._members.values()} - {STORED, DEFLATED}
         if methods:
             message = f"the zip uses compression method {min(methods)}, which torch does not read either"
-            raise refusal("corrupt", self._path, message, "unzip it, then zip the folder again with zip -r -0")
+            raise refusal(Code.CORRUPT, self._path, message, "unzip it, then zip the folder again with zip -r -0")
         storage = self._storage(name)
         if storage.size > limit("pickle-bytes"):
             raise over_limit("pickle-bytes", self._path, f"{name} has {storage.size:,} bytes")
@@ -168,7 +170,7 @@ class _Archive:
         if self._walked_to is None and self._is_unwritten([f"{folder}/{key}" for key in described.sizes]):
             message = "its tensors have no CRC and start with zeros, as torch.serialization.skip_data leaves them"
             help = "unless they are meant to be zero, use the file that has the data"
-            self.file.findings.append(warning("partial-weights", self._path, message, help))
+            self.file.findings.append(warning(Code.PARTIAL_WEIGHTS, self._path, message, help))
             self.file.is_unwritten = True
         return get_root
 
@@ -194,11 +196,11 @@ class _Archive:
         if not lost:
             message = f"the zip's directory is gone from the end of its {size:,} bytes, but every tensor is there"
             return error(
-                "truncated", self._path, message, f"rebuild it, losing nothing: {command('repair', self._path)}"
+                Code.TRUNCATED, self._path, message, Help("rebuild it, losing nothing", command("repair", self._path))
             )
         message = (
             f"the zip breaks off at byte {min(self._walked_to or 0, self._stop):,}: "
             f"{len(lost):,} of its {counted(len(storages), 'storage')} lack {human_bytes(sum(lost))}"
         )
-        help = f"copy it again, or see what survives: {command('repair', self._path)}"
-        return error("truncated", self._path, message, help)
+        help = Help("copy it again, or see what survives", command("repair", self._path))
+        return error(Code.TRUNCATED, self._path, message, help)

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, corrupt, error, refusal, warning
+from ckpt_doctor.core.help import FETCH_FROM_NODE
 from ckpt_doctor.core.io.storages import ZIP_HEADER_MAGIC, Storage
 from ckpt_doctor.core.tensors.chunks import coverage_fault, placed
 from ckpt_doctor.core.tensors.recipes import Box, Piece, Tensor
@@ -23,7 +25,6 @@ from ckpt_doctor.loaders.layouts.dcp.metadata import Entry, Item, read_entries
 from ckpt_doctor.loaders.layouts.state_dicts import take_weights
 
 _RANK_IN_NAME = re.compile(r"__([0-9]{1,9})[_.]")
-_FETCH = "fetch it from the node that wrote it, or give that node's folder as a further PATH"
 _OTHER_SAVE = "it is from another save than .metadata: use files from one and the same save"
 
 
@@ -70,7 +71,7 @@ def load_dcp(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Di
         if not metadata:
             message = "it is missing: it is written last, so the save did not finish, or it lies on rank 0's node"
             help = "fetch it from that node, or use an earlier checkpoint"
-            raise refusal("missing-file", f"{candidate.path}/{names.DCP_METADATA}", message, help)
+            raise refusal(Code.MISSING_FILE, f"{candidate.path}/{names.DCP_METADATA}", message, help)
         joint = [file for file in metadata if file.source.name == names.DCP_METADATA]
         if not joint:
             _require_metadata_of_each_rank(candidate)
@@ -86,7 +87,7 @@ def _require_metadata_of_each_rank(candidate: Candidate) -> None:
     for rank in sorted(ranks | set(range(len(ranks)))):
         if f"__{rank}.metadata" not in candidate.sources:
             message = f"it is missing, so nothing describes what rank {rank} saved"
-            raise refusal("missing-file", f"{candidate.path}/__{rank}.metadata", message, _FETCH)
+            raise refusal(Code.MISSING_FILE, f"{candidate.path}/__{rank}.metadata", message, FETCH_FROM_NODE)
 
 
 class _Reader:
@@ -100,7 +101,7 @@ class _Reader:
         checkpoint.state = _nested(values, self._metadata_path)
         checkpoint.optimizer_steps = list(self._step_counters(entries))
         take_weights(checkpoint, choice.key)
-        is_ambiguous = checkpoint.undecided is not None and checkpoint.undecided.code == "ambiguous"
+        is_ambiguous = checkpoint.undecided is not None and checkpoint.undecided.code == Code.AMBIGUOUS
         try:
             for value in (value for _, value in values) if is_ambiguous else checkpoint.weights.values():
                 if isinstance(value, Tensor):
@@ -128,17 +129,22 @@ class _Reader:
             file.get_storages = partial(self._storages, inside)
             if file.source.size < (end := max(item.offset + item.length for item in inside)):
                 message = f"the file has {file.source.size:,} bytes, but .metadata describes {end:,}"
-                file.findings.append(error("truncated", file.path, message, "copy the file again"))
+                file.findings.append(error(Code.TRUNCATED, file.path, message, "copy the file again"))
         replicas = {item.file for entry in entries.values() for item in entry.replicas}
         for name, file in self._data.items():
             if name not in items and name not in replicas and file.source.size > 1 << 16:
                 message = ".metadata does not mention this file, so it is left from another save"
-                file.findings.append(warning("unfinished-save", file.path, message, "move it away"))
+                file.findings.append(warning(Code.UNFINISHED_SAVE, file.path, message, "move it away"))
 
     def _missing(self, name: str) -> Finding:
         if "/" in name:
             return corrupt(self._metadata_path, f"it names {name}, which is not a file in its own folder").finding
-        return error("missing-file", f"{self._checkpoint.path}/{name}", ".metadata lists it, but it is missing", _FETCH)
+        return error(
+            Code.MISSING_FILE,
+            f"{self._checkpoint.path}/{name}",
+            ".metadata lists it, but it is missing",
+            FETCH_FROM_NODE,
+        )
 
     def _open(self, item: Item) -> File:
         if item.file not in self._data:
@@ -150,14 +156,17 @@ class _Reader:
             if reader.read(item.offset, min(4, item.length)) != ZIP_HEADER_MAGIC:
                 if reader.read(8, 1) == b"{":
                     message = "its items are stored as safetensors"
-                    raise refusal("unsupported-layout", file.path, message, "load it with torch.distributed.checkpoint")
-                raise refusal("mixed-shards", file.path, f"no item starts at byte {item.offset:,}", _OTHER_SAVE)
+                    raise refusal(
+                        Code.UNSUPPORTED_LAYOUT, file.path, message, "load it with torch.distributed.checkpoint"
+                    )
+                raise refusal(Code.MIXED_SHARDS, file.path, f"no item starts at byte {item.offset:,}", _OTHER_SAVE)
             inner = load_zip(reader, self._files.pickles, item.offset, item.offset + item.length)
         file.pickles += [pickle for pickle in inner.pickles if pickle not in file.pickles]
-        if inner.errors and inner.errors[0].code == "truncated":
-            raise refusal("mixed-shards", file.path, f"no item ends at byte {item.offset + item.length:,}", _OTHER_SAVE)
-        if inner.errors:
-            raise CheckpointError(inner.errors[0])
+        if inner.errors and inner.errors[0].code == Code.TRUNCATED:
+            raise refusal(
+                Code.MIXED_SHARDS, file.path, f"no item ends at byte {item.offset + item.length:,}", _OTHER_SAVE
+            )
+        inner.require_intact()
         return inner
 
     def _storages(self, items: list[Item]) -> Iterator[Storage]:
@@ -182,7 +191,7 @@ class _Reader:
     def _uncovered(self, name: str, fault: str) -> CheckpointError:
         if fault.startswith("has holes") and not self._metadata_path.endswith(f"/{names.DCP_METADATA}"):
             message = f"the files of its last ranks are missing: {name} {fault}"
-            return refusal("missing-file", self._checkpoint.path, message, _FETCH)
+            return refusal(Code.MISSING_FILE, self._checkpoint.path, message, FETCH_FROM_NODE)
         return corrupt(self._metadata_path, f"{name} {fault}")
 
     def _pieces(self, name: str, entry: Entry, fault: str | None) -> list[Box]:
@@ -194,7 +203,7 @@ class _Reader:
             part = file.root
             if not isinstance(part, Tensor) or (part.shape, part.stored) != (chunk.shape, entry.dtype):
                 message = f"the item at byte {item.offset:,} is not {name}'s {entry.dtype} chunk of {list(chunk.shape)}"
-                raise refusal("mixed-shards", file.path, message, _OTHER_SAVE)
+                raise refusal(Code.MIXED_SHARDS, file.path, message, _OTHER_SAVE)
             pieces += placed(part, chunk.origin)
         return pieces
 

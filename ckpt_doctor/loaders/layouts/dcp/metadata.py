@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ckpt_doctor.core.findings import CheckpointError, corrupt, refusal
+from ckpt_doctor.core.codes import Code
+from ckpt_doctor.core.findings import corrupt, refusal
 from ckpt_doctor.core.tensors.chunks import Chunk
 from ckpt_doctor.core.tensors.dtypes import DType
 from ckpt_doctor.core.tensors.recipes import Shape, is_shape
@@ -36,8 +37,7 @@ def read_entries(files: list[File]) -> dict[str, Entry]:
     """Several files describe one checkpoint when each rank wrote its own."""
     entries: dict[str, Entry] = {}
     for file in files:
-        if file.errors:
-            raise CheckpointError(file.errors[0])
+        file.require_intact()
         match _fields(file.root):
             case {"state_dict_metadata": dict(described), "storage_data": dict(stored), **rest}:
                 places = rest.get("planner_data")
@@ -50,7 +50,7 @@ def read_entries(files: list[File]) -> dict[str, Entry]:
             known = entries.setdefault(name, entry)
             if (known.dtype, known.shape) != (entry.dtype, entry.shape):
                 message = f"it gives {name} another dtype or shape than {files[0].source.name} does"
-                raise refusal("mixed-shards", file.path, message, "use files from one and the same save")
+                raise refusal(Code.MIXED_SHARDS, file.path, message, "use files from one and the same save")
             if known is not entry:
                 known.replicas += [item for chunk, item in entry.items.items() if chunk in known.items]
             known.items = entry.items | known.items
@@ -66,7 +66,7 @@ def _item(file: File, index: Value, info: Value) -> tuple[tuple[str, Shape], Ite
     match _fields(index), _fields(info):
         case _, {"transform_descriptors": [str(transform), *_]}:
             message = f"its items are stored through {transform}"
-            raise refusal("unsupported-layout", file.path, message, "load it with torch.distributed.checkpoint")
+            raise refusal(Code.UNSUPPORTED_LAYOUT, file.path, message, "load it with torch.distributed.checkpoint")
         case {"fqn": str(name)}, {"relative_path": str(path), "offset": int(offset), "length": int(length)}:
             if is_shape(origin) and 0 <= offset < 1 << 63 and 0 <= length < 1 << 63:
                 return (name, tuple(origin)), Item(path, offset, length)

@@ -1,5 +1,6 @@
 """The whole state_dict: masters where there are any, then frozen parameters and buffers."""
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, error, refusal
 from ckpt_doctor.core.tensors.recipes import AnyTensor, SpecialTensor, Tensor
 from ckpt_doctor.core.text import listed
@@ -26,7 +27,7 @@ def take_masters(
     checkpoint.ranks = [rank for stage in ranks for rank in stage]
     if any((rank.stage == 3) != (topology.stage == 3) for rank in checkpoint.ranks):
         message = "the model files and the optimizer files are of different ZeRO stages"
-        raise refusal("mixed-shards", topology.model.file.path, message, "move the files of the other run away")
+        raise refusal(Code.MIXED_SHARDS, topology.model.file.path, message, "move the files of the other run away")
     by_stage = [
         merge_masters(model, stage, module_weights) for model, stage in zip(topology.models, ranks, strict=True)
     ]
@@ -60,7 +61,7 @@ def _frozen(checkpoint: ZeroCheckpoint, topology: Topology, module_weights: Modu
     problems = check_model_files(topology.tag, model, checkpoint.ranks)
     # Buffers can differ between ranks, and rank 0's are the ones that count.
     lacks_buffers = model.buffers and 0 not in topology.tag.models[0]
-    is_in_doubt = any(problem.code == "mixed-shards" for problem in problems)
+    is_in_doubt = any(problem.code == Code.MIXED_SHARDS for problem in problems)
     if problems and (model.frozen or lacks_buffers or is_in_doubt):
         checkpoint.findings += problems[1:]
         raise CheckpointError(problems[0])
@@ -84,7 +85,7 @@ def _account_for_placeholders(
     if hollow and not model.excludes_frozen:
         message = f"{listed(hollow)} belonged to no optimizer group and was not frozen, so ZeRO-3 saved it nowhere"
         help = "take it from the base model; convert the rest with --exclude"
-        checkpoint.findings.append(error("hollow-weights", model.file.path, message, help))
+        checkpoint.findings.append(error(Code.HOLLOW_WEIGHTS, model.file.path, message, help))
 
 
 def _paired(
@@ -96,7 +97,7 @@ def _paired(
         copy = module_weights[name]
         if copy.shape != master.shape:
             message = f"{name} has shape {list(copy.shape)}, but param_shapes says {list(master.shape)}"
-            raise refusal("mixed-shards", model.file.path, message, "use files from one and the same save")
+            raise refusal(Code.MIXED_SHARDS, model.file.path, message, "use files from one and the same save")
         if isinstance(copy, Tensor):
             pairs.setdefault(master, copy)
     return list(pairs.items())

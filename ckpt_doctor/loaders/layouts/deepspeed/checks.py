@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, error
+from ckpt_doctor.core.help import SAME_SAVE
 from ckpt_doctor.core.tensors.recipes import Run, Tensor
 from ckpt_doctor.core.tensors.sampling import rounds_to
 from ckpt_doctor.loaders.layouts.deepspeed.records import ZeroCheckpoint
-from ckpt_doctor.loaders.layouts.rank_checks import SAME_SAVE
 
 _SAMPLED_TENSORS = 4
 
@@ -27,7 +28,7 @@ def _check_steps(checkpoint: ZeroCheckpoint) -> Iterator[Finding]:
     for path, step in steps.items():
         if step != right:
             yield error(
-                "mixed-shards", path, f"it is from optimizer step {step}, the checkpoint from {right}", SAME_SAVE
+                Code.MIXED_SHARDS, path, f"it is from optimizer step {step}, the checkpoint from {right}", SAME_SAVE
             )
 
 
@@ -40,7 +41,9 @@ def _check_settings(checkpoint: ZeroCheckpoint) -> Iterator[Finding]:
         peer = next(path for path, each in settings.items() if each == usual).rpartition("/")[2]
         for path, each in settings.items():
             if name := next((name for name in usual if each[name] != usual[name]), None):
-                yield error("mixed-shards", path, f"its {name} is {each[name]}, but {usual[name]} in {peer}", SAME_SAVE)
+                yield error(
+                    Code.MIXED_SHARDS, path, f"its {name} is {each[name]}, but {usual[name]} in {peer}", SAME_SAVE
+                )
 
 
 def _check_copies(checkpoint: ZeroCheckpoint) -> Iterator[Finding]:
@@ -60,7 +63,7 @@ def _check_copies(checkpoint: ZeroCheckpoint) -> Iterator[Finding]:
         blames_copy = agrees[0] > agrees[1] or (not any(agrees) and sum(f[1] == copy_path for f in disagreeing) > 1)
         odd, other = (copy_path, path) if blames_copy else (path, copy_path)
         message = f"its weights are not those of {other.rpartition('/')[2]}, so it is from another step, rank or run"
-        yield error("mixed-shards", odd, message, SAME_SAVE)
+        yield error(Code.MIXED_SHARDS, odd, message, SAME_SAVE)
 
 
 def _disagree(runs: list[tuple[Run, Tensor, Tensor]]) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, warning
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.loaders.discovery.names import ADAPTER_CONFIG
@@ -59,7 +60,7 @@ def _take_weights(checkpoint: ZeroCheckpoint, topology: Topology, wanted: str) -
     if topology.stage >= 2 and model.excludes_frozen:
         message = "it was saved with exclude_frozen_parameters, so any frozen weights were left out"
         help = "load the base model first, then these weights on top"
-        checkpoint.findings.append(warning("partial-weights", checkpoint.path, message, help))
+        checkpoint.findings.append(warning(Code.PARTIAL_WEIGHTS, checkpoint.path, message, help))
 
 
 def _read_ranks(checkpoint: ZeroCheckpoint, topology: Topology, wanted: str) -> list[list[OptimizerStates]] | None:
@@ -75,13 +76,13 @@ def _read_ranks(checkpoint: ZeroCheckpoint, topology: Topology, wanted: str) -> 
     if wanted == "master" or (wanted == "auto" and has_masters):
         checkpoint.faults += problems
         if not ranks:
-            unnamed = error("no-weights", tag.path, "without ZeRO, the master weights have no names", "resume it")
+            unnamed = error(Code.NO_WEIGHTS, tag.path, "without ZeRO, the master weights have no names", "resume it")
             checkpoint.undecided = checkpoint.offering_copy(unnamed)
         return ranks
     checkpoint.findings += problems
     if topology.stage == 3:
         help = "leave out --weights module and add --dtype bf16 or fp16, which gives the same values"
-        no_copy = error("no-weights", tag.path, "ZeRO-3 keeps no 16-bit copy in its shards", help)
+        no_copy = error(Code.NO_WEIGHTS, tag.path, "ZeRO-3 keeps no 16-bit copy in its shards", help)
         checkpoint.undecided = problems[0] if wanted == "auto" else no_copy
     elif wanted == "auto" and topology.stage:
         checkpoint.remarks.append("no optimizer file is there, so this is the 16-bit copy, not the fp32 masters")

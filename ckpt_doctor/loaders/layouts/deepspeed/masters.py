@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import corrupt, refusal
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Shape, Tensor
 from ckpt_doctor.loaders.layouts.deepspeed.partitions import merge_flat_group, merge_split_parameters
@@ -18,7 +19,9 @@ def merge_masters(
     for rank in ranks:
         if rank.partition_counts != first.partition_counts or (model.groups and len(model.groups) != len(rank.masters)):
             message = f"its {len(rank.masters)} parameter groups are not those of {model.file.source.name}"
-            raise refusal("mixed-shards", rank.file.path, message, "replace it with this rank's file of the same save")
+            raise refusal(
+                Code.MIXED_SHARDS, rank.file.path, message, "replace it with this rank's file of the same save"
+            )
     masters: dict[str, Tensor] = {}
     for group, count in enumerate(first.partition_counts):
         teams = _teams(model, ranks, count)
@@ -59,7 +62,7 @@ def _renumbered(
     counts = model.experts_per_layer
     if len(layers) != len(counts):
         message = f"it counts {len(counts)} MoE layers, but the expert files hold {len(layers)}"
-        raise refusal("mixed-shards", model.file.path, message, "fetch the expert files of the same save")
+        raise refusal(Code.MIXED_SHARDS, model.file.path, message, "fetch the expert files of the same save")
     local_experts = {layer: count // expert_ranks for layer, count in zip(layers, counts, strict=True)}
     renamed = {}
     for name, tensor in merged.items():
@@ -79,5 +82,5 @@ def _shapes_from_fragments(
     is_reordered = model.setting("zero_optimization", "round_robin_gradients") is True
     if is_reordered or not order or any(name not in module_weights for name in order):
         message = "it has no param_shapes, so the master weights have no names"
-        raise refusal("unsupported-layout", model.file.path, message, "take the 16-bit copy with --weights module")
+        raise refusal(Code.UNSUPPORTED_LAYOUT, model.file.path, message, "take the 16-bit copy with --weights module")
     return {name: module_weights[name].shape for name in order}

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from ckpt_doctor.core.findings import CheckpointError, Finding
+from ckpt_doctor.core.findings import Finding
 from ckpt_doctor.core.tensors.recipes import AnyTensor
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.loaders.formats.file import File
@@ -21,8 +21,7 @@ def read_module_weights(tag: Tag, models: list[ModelStates], left_out: list[str]
 
 
 def _tensors_of(file: File, left_out: list[str]) -> dict[str, AnyTensor]:
-    if file.errors:
-        raise CheckpointError(file.errors[0])
+    file.require_intact()
     return flattened(file.root, file.path, left_out)
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from math import prod
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, corrupt, refusal
+from ckpt_doctor.core.help import SAME_SAVE
 from ckpt_doctor.core.tensors.recipes import Run, Shape, Tensor
 
 
@@ -78,4 +80,4 @@ def _misfit(part: Tensor, expected: int) -> CheckpointError:
 
 
 def _foreign(part: Tensor, message: str) -> CheckpointError:
-    return refusal("mixed-shards", _path(part), message, "replace it with the file of this rank from the same save")
+    return refusal(Code.MIXED_SHARDS, _path(part), message, SAME_SAVE)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, corrupt, error
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.loaders.formats.file import File
@@ -34,10 +35,10 @@ def read_optimizers(tag: Tag, mp: int, world_size: int | None, faults: list[Find
     for rank, record in records.items():
         if record.world_size != world_size:
             message = f"it was saved by a run of {record.world_size} ranks, and this checkpoint has {world_size}"
-            faults.append(error("mixed-shards", record.file.path, message, _OTHER_SAVE))
+            faults.append(error(Code.MIXED_SHARDS, record.file.path, message, _OTHER_SAVE))
         elif rank >= world_size:
             message = f"it is named as rank {rank}, and this checkpoint has only {world_size} ranks"
-            faults.append(error("mixed-shards", record.file.path, message, _OTHER_SAVE))
+            faults.append(error(Code.MIXED_SHARDS, record.file.path, message, _OTHER_SAVE))
     if absent := [tag.optimizer_name(mp, rank) for rank in range(world_size) if rank not in files]:
         faults.append(tag.missing(absent, f"the master weights of {len(absent)} of {world_size} ranks"))
     return list(records.values())
@@ -62,7 +63,7 @@ def check_model_files(tag: Tag, model: ModelStates, optimizers: list[OptimizerSt
     for rank, record in records.items():
         if _save_of(record) != _save_of(right) or rank >= world_size:
             message = f"it is rank {rank} of {_save_of(record)}, but {right.file.source.name} has {_save_of(right)}"
-            findings.append(error("mixed-shards", files[rank].path, message, _OTHER_SAVE))
+            findings.append(error(Code.MIXED_SHARDS, files[rank].path, message, _OTHER_SAVE))
     return findings
 
 

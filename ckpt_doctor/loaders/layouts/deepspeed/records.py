@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from ckpt_doctor.core.findings import CheckpointError, Finding, corrupt
+from ckpt_doctor.core.findings import Finding, corrupt
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.tensors.recipes import Shape, Tensor, is_shape
-from ckpt_doctor.core.text import command
 from ckpt_doctor.core.values.numbers import as_count, as_number
 from ckpt_doctor.core.values.tree import Instance, Value, key_text
 from ckpt_doctor.loaders.formats.file import File
@@ -145,8 +145,7 @@ def _stage(entries: dict[Value, Value]) -> int:
 
 
 def _entries(file: File, needed: str) -> dict[Value, Value]:
-    if file.errors:
-        raise CheckpointError(file.errors[0])
+    file.require_intact()
     root = file.root
     if not isinstance(root, dict) or needed not in root:
         raise corrupt(file.path, f"it is named like one of DeepSpeed's files, but has no {needed}")
@@ -181,4 +180,4 @@ class ZeroCheckpoint(Checkpoint):
         if self.stage == 3:
             return finding
         cure = command("convert", self.path, "--to", "safetensors", "--weights", "module")
-        return replace(finding, help=f"{finding.help.partition(': ')[0]}; or take the 16-bit copy: {cure}")
+        return replace(finding, help=Help(f"{finding.help.words}; or take the 16-bit copy", cure))

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, error
+from ckpt_doctor.core.help import FETCH_FROM_NODE
 from ckpt_doctor.core.text import fold_numbers, listed
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.formats.file import File
-
-_FETCH = "fetch it from the node that wrote it, or give that node's folder as a further PATH"
 
 
 class Tag:
@@ -51,6 +51,6 @@ class Tag:
     def model_name(self, mp: int, rank: int | None) -> str:
         return f"{'' if rank is None else f'zero_pp_rank_{rank}_'}mp_rank_{mp:02}_model_states.pt"
 
-    def missing(self, file_names: list[str], holding: str, help: str = _FETCH) -> Finding:
+    def missing(self, file_names: list[str], holding: str, help: str = FETCH_FROM_NODE) -> Finding:
         what = f"{listed(fold_numbers(file_names))} {'is' if len(file_names) == 1 else 'are'} missing"
-        return error("missing-file", f"{self.path}/{file_names[0]}", f"{what}, with {holding}", help)
+        return error(Code.MISSING_FILE, f"{self.path}/{file_names[0]}", f"{what}, with {holding}", help)

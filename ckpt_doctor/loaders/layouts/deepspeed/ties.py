@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.tensors.sampling import rounds_to
@@ -67,7 +68,7 @@ def tied_layer_masters(
         if len(keys := sorted({key for key, _ in matches})) > 1:
             message = f"{name} equals both {keys[0]} and {keys[1]} in 16 bits, so its master cannot be told"
             path = copy.pieces[0].storage.source.path
-            raise refusal("ambiguous", path, message, "take the 16-bit copy with --weights module")
+            raise refusal(Code.AMBIGUOUS, path, message, "take the 16-bit copy with --weights module")
         if matches:
             found[name] = matches[0]
     return found

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, refusal
 from ckpt_doctor.core.text import counted
 from ckpt_doctor.core.values.numbers import as_count
@@ -17,7 +18,7 @@ class Topology:
     def __init__(self, tag: Tag) -> None:
         for first, second in tag.rivals[:1]:
             message = f"it and {first.source.name} stand for the same rank, so two runs saved into this folder"
-            raise refusal("mixed-shards", second.path, message, "move the files of the other run away")
+            raise refusal(Code.MIXED_SHARDS, second.path, message, "move the files of the other run away")
         self.tag = tag
         if not tag.models:
             name = tag.model_name(0, 0 if self._optimizer_stage() == 3 else None)
@@ -73,13 +74,13 @@ class Topology:
             for mp in tag.models if tag.optimizers else ():
                 read_optimizers(tag, mp, self.world_size, findings)
             message = "it is tensor-parallel: each mp_rank holds slices of the weights under their full names"
-            raise refusal("unsupported-layout", tag.path, message, _UNIVERSAL)
+            raise refusal(Code.UNSUPPORTED_LAYOUT, tag.path, message, _UNIVERSAL)
         if self.model.entries.get("ds_autoep_layers") is not None:
-            raise refusal("unsupported-layout", tag.path, "its experts are fused and placed by AutoEP", _UNIVERSAL)
+            raise refusal(Code.UNSUPPORTED_LAYOUT, tag.path, "its experts are fused and placed by AutoEP", _UNIVERSAL)
         if is_on_nvme:
             message = "its master weights were offloaded to NVMe, and lie in offloaded_tensors without names"
             help = "load it with DeepSpeed, then call engine.save_16bit_model"
-            raise refusal("unsupported-layout", tag.path, message, help)
+            raise refusal(Code.UNSUPPORTED_LAYOUT, tag.path, message, help)
         if absent:
             raise CheckpointError(tag.missing(absent, "the names and shapes of a pipeline stage"))
         self._require_one_step()
@@ -89,4 +90,4 @@ class Topology:
         for other in self.models:
             if other.count("global_steps") != step:
                 message = f"it is from step {other.count('global_steps')}, and stage 0 from {step}"
-                raise refusal("mixed-shards", other.file.path, message, "replace it with the file of the same save")
+                raise refusal(Code.MIXED_SHARDS, other.file.path, message, "replace it with the file of the same save")

@@ -2,7 +2,9 @@
 
 from collections import Counter
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, error, refusal
+from ckpt_doctor.core.help import SAME_SAVE
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.tensors.sampling import peek, sample_places
 from ckpt_doctor.core.text import counted, fold_numbers, listed
@@ -11,7 +13,7 @@ from ckpt_doctor.loaders.discovery.survey import Candidate
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
-from ckpt_doctor.loaders.layouts.dtensor.placements import SAME_SAVE, Share, join, sharding_class, shares_of
+from ckpt_doctor.loaders.layouts.dtensor.placements import Share, join, sharding_class, shares_of
 from ckpt_doctor.loaders.layouts.state_dicts import take_weights
 
 _MOST_RANKS = 1 << 20
@@ -27,7 +29,7 @@ def load_dtensor_ranks(candidate: Candidate, files: FileCache, choice: WeightCho
         ranks = [Checkpoint(file.path, "", "", state=file.root) for file in _in_rank_order(checkpoint, candidate)]
         if candidate.is_training_state and choice.key is None:
             message = "it holds training state, not weights"
-            checkpoint.undecided = error("no-weights", ranks[0].path, message, "give the model's files")
+            checkpoint.undecided = error(Code.NO_WEIGHTS, ranks[0].path, message, "give the model's files")
         else:
             _merge(checkpoint, ranks, choice)
     except CheckpointError as failure:
@@ -43,15 +45,14 @@ def _in_rank_order(checkpoint: Checkpoint, candidate: Candidate) -> list[File]:
     for match, file in zip(matches, checkpoint.files, strict=True):
         if int(match["world"]) != world or int(match["rank"]) >= world:
             message = f"it does not belong to the save of {world} ranks that it lies in"
-            raise refusal("mixed-shards", file.path, message, "move the files of the other save away")
+            raise refusal(Code.MIXED_SHARDS, file.path, message, "move the files of the other save away")
         by_rank[int(match["rank"])] = file
     if absent := [f"{matches[0]['what']}_world_size_{world}_rank_{r}.pt" for r in range(world) if r not in by_rank]:
         message = f"{len(absent)} of {world} ranks are missing: {listed(fold_numbers(absent))}"
         help = "fetch them from the nodes that wrote them, or give those nodes' folders as further PATHs"
-        raise refusal("missing-file", f"{candidate.path}/{absent[0]}", message, help)
+        raise refusal(Code.MISSING_FILE, f"{candidate.path}/{absent[0]}", message, help)
     for file in by_rank.values():
-        if file.errors:
-            raise CheckpointError(file.errors[0])
+        file.require_intact()
     return [by_rank[rank] for rank in range(world)]
 
 
@@ -63,7 +64,7 @@ def _merge(checkpoint: Checkpoint, ranks: list[Checkpoint], choice: WeightChoice
             return
         if rank.step != ranks[0].step:
             message = f"it is from step {rank.step}, and rank 0 from step {ranks[0].step}"
-            raise refusal("mixed-shards", rank.path, message, SAME_SAVE)
+            raise refusal(Code.MIXED_SHARDS, rank.path, message, SAME_SAVE)
     checkpoint.step, checkpoint.key, checkpoint.left_out = ranks[0].step, ranks[0].key, ranks[0].left_out
     is_sharded = any(map(sharding_class, ranks[0].weights.values()))
     joined: dict[object, AnyTensor] = {}
@@ -84,7 +85,7 @@ def _joined(name: str, holders: dict[int, Checkpoint], shares: dict[str, list[Sh
     whole = tensors[min(tensors)][1]
     for path, tensor in tensors.values():
         if (tensor.dtype, tensor.shape, sharding_class(tensor)) != (whole.dtype, whole.shape, sharding_class(whole)):
-            raise refusal("mixed-shards", path, f"its {name} has another dtype or shape than rank 0's", SAME_SAVE)
+            raise refusal(Code.MIXED_SHARDS, path, f"its {name} has another dtype or shape than rank 0's", SAME_SAVE)
     if not sharding_class(whole):
         return whole
     shares[name] = shares_of(name, tensors)
@@ -106,7 +107,7 @@ def _require_equal_replicas(name: str, shares: list[Share]) -> None:
             odd = min(reversed(samples), key=lambda path: votes[samples[path]])
             other = next(path for path in samples if samples[path] != samples[odd]).rpartition("/")[2]
             message = f"it and {other} hold the same shard of {name} with other values, so one is from another save"
-            raise refusal("mixed-shards", odd, message, SAME_SAVE)
+            raise refusal(Code.MIXED_SHARDS, odd, message, SAME_SAVE)
 
 
 def _replicated(name: str, holders: dict[int, Checkpoint]) -> AnyTensor:
@@ -115,7 +116,7 @@ def _replicated(name: str, holders: dict[int, Checkpoint]) -> AnyTensor:
     if isinstance(first, Tensor) and first.numel and not all(_has_same_bytes(first, other) for other in others):
         message = f"the ranks hold different values of {name}, and nothing records how they fit together"
         help = "load the ranks with the code that saved them, and save a full state_dict"
-        raise refusal("unsupported-layout", holders[min(holders)].path, message, help)
+        raise refusal(Code.UNSUPPORTED_LAYOUT, holders[min(holders)].path, message, help)
     return first
 
 

@@ -3,12 +3,12 @@
 from math import prod
 from typing import NamedTuple
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, corrupt, refusal
+from ckpt_doctor.core.help import SAME_SAVE
 from ckpt_doctor.core.tensors.chunks import Chunk, coverage_fault, placed
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Shape, SpecialTensor, Tensor, is_shape
 from ckpt_doctor.core.values.tree import Instance, Value, fields_of
-
-SAME_SAVE = "replace it with the file of this rank from the same save"
 
 
 class Share(NamedTuple):
@@ -51,11 +51,11 @@ def join(name: str, whole: AnyTensor, shares: list[Share], path: str) -> Tensor:
     for share_path, chunk, local in shares:
         if local.stored != whole.dtype or (local.shape != chunk.shape and (local.numel or prod(chunk.shape))):
             message = f"its part of {name} is {local.dtype} {list(local.shape)}, not {whole.dtype} {list(chunk.shape)}"
-            raise refusal("mixed-shards", share_path, message, SAME_SAVE)
+            raise refusal(Code.MIXED_SHARDS, share_path, message, SAME_SAVE)
         chunks.setdefault(chunk, local)
     if fault := coverage_fault(whole.shape, list(chunks)):
         repeated = (share.path for share in shares if chunks[share.chunk] is not share.local)
-        raise refusal("mixed-shards", next(repeated, path), f"{name} {fault}", SAME_SAVE)
+        raise refusal(Code.MIXED_SHARDS, next(repeated, path), f"{name} {fault}", SAME_SAVE)
     pieces = [box for chunk, local in chunks.items() for box in placed(local, chunk.origin)]
     return Tensor(whole.dtype, whole.shape, pieces, whole.dtype)
 
@@ -90,7 +90,7 @@ def _part_of(name: str, tensor: AnyTensor, path: str, rank: int) -> _Part | None
 
 def _require_rank(recorded: Value, rank: int, path: str) -> None:
     if is_shape([recorded]) and recorded != rank:
-        raise refusal("mixed-shards", path, f"it was saved by rank {recorded}, not {rank}", SAME_SAVE)
+        raise refusal(Code.MIXED_SHARDS, path, f"it was saved by rank {recorded}, not {rank}", SAME_SAVE)
 
 
 def _has_default_order(shard_order: Value) -> bool:
@@ -140,4 +140,4 @@ def _cuts(name: str, shape: Shape, mesh: Shape, part: _Part) -> list[tuple[int, 
 
 def _unsupported(name: str, path: str, what: str) -> CheckpointError:
     help = "load the ranks with torch.distributed, and save DTensor.full_tensor() of each"
-    return refusal("unsupported-layout", path, f"{name} {what}", help)
+    return refusal(Code.UNSUPPORTED_LAYOUT, path, f"{name} {what}", help)

@@ -6,6 +6,7 @@ from typing import Any
 from ckpt_doctor.analyzer.checks.trainer import check_resume_fields, missing_for_resume
 from ckpt_doctor.analyzer.sanitizer import sanitized
 from ckpt_doctor.converters.trainer_files import json_file, with_plain_numbers
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.text import counted, listed
 from ckpt_doctor.loaders.trainer.fields import FIELDS, Version, fields_in, unknown_fields, wrong_fields
 from ckpt_doctor.loaders.trainer.folder import RNG_FILE, TrainerFolder, named_step, still_leads_to
@@ -41,16 +42,16 @@ def cure_state(case: RepairJob, trainer: TrainerFolder) -> Cure | None:
     found = {key: value for key, value in sanitized(rebuild.state, path).items() if key in wanted or key not in FIELDS}
     state = {key: FIELDS[key].default for key in wanted} | found
     if is_damaged:
-        code, action = "bad-trainer-state", f"rebuild it for transformers {_spelled(version)} ({version_source})"
+        code, action = Code.BAD_TRAINER_STATE, f"rebuild it for transformers {_spelled(version)} ({version_source})"
     elif state.keys() != own.keys():
-        code, action = "bad-trainer-state", f"give it the fields of transformers {_spelled(version)}"
+        code, action = Code.BAD_TRAINER_STATE, f"give it the fields of transformers {_spelled(version)}"
     elif added:
-        code, action = "bad-trainer-state", f"add {counted(added, 'entry', 'entries')} from the log to its history"
+        code, action = Code.BAD_TRAINER_STATE, f"add {counted(added, 'entry', 'entries')} from the log to its history"
     elif moved:
-        code, action = "moved-best-checkpoint", moved
+        code, action = Code.MOVED_BEST_CHECKPOINT, moved
     elif text.non_finite or own != text.fields:
         code, action = (
-            "non-standard-json",
+            Code.NON_STANDARD_JSON,
             "write numbers for tensors and quoted numbers, and null for NaN and Infinity",
         )
     else:
