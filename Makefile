@@ -1,7 +1,7 @@
 PYTHON ?= python3
 DEMO_CHECKPOINT = tests/fixtures/hf-zero3-w8-llama/input/checkpoint-4
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test quick lint benchmark
 
 demo: .venv-demo/installed
 	.venv-demo/bin/ckpt-doctor scan $(DEMO_CHECKPOINT)
@@ -9,6 +9,9 @@ demo: .venv-demo/installed
 
 test: lint
 	.venv/bin/pytest --numprocesses 2 --dist loadfile
+
+quick: lint
+	.venv/bin/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 lint: .venv/installed
 	.venv/bin/ruff check .
