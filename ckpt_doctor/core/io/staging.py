@@ -38,7 +38,7 @@ class Stage:
             sync(self.destination.parent)
             return
         self._remove(before)
-        names = [str(path.relative_to(self.folder)) for path in staged if not path.is_dir()]
+        names = [str(path.relative_to(self.folder)) for path in staged if path.is_symlink() or not path.is_dir()]
         final = [name for name in last if name in names]
         for group in ([name for name in names if name not in final], final):
             for name in group:
@@ -70,10 +70,12 @@ def staged(destination: Path, *, size: int = 0) -> Iterator[Stage]:
             with _locked(beside, destination):
                 pass  # Removes what a run left that started before the folder was there.
         with _locked(area, destination):
-            shutil.rmtree(area / "files", ignore_errors=True)
-            (area / "files").mkdir()
+            _remove_stages(area)
+            # A Dask worker can outlive its run. It must not find the next run's files under the paths that it knows.
+            own = area / f"files-{os.urandom(8).hex()}"
+            own.mkdir()
             _require_space(area, size, destination)
-            yield Stage(area / "files", destination)
+            yield Stage(own, destination)
     except OSError as failure:
         raise os_failure(str(destination), failure) from failure
     finally:
@@ -84,6 +86,7 @@ def staged(destination: Path, *, size: int = 0) -> Iterator[Stage]:
 
 @contextmanager
 def _locked(area: Path, destination: Path) -> Iterator[None]:
+    """Hold the lock of a staging area, and remove the area afterwards."""
     was_there = area.exists()
     area.mkdir(parents=True, exist_ok=True)
     with open(area / "lock", "a") as lock:
@@ -99,11 +102,16 @@ def _locked(area: Path, destination: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            shutil.rmtree(area / "files", ignore_errors=True)
+            _remove_stages(area)
             os.unlink(lock.name)
             lock.close()  # NFS keeps a file that is open, and with it the folder.
             with suppress(OSError):
                 area.rmdir()
+
+
+def _remove_stages(area: Path) -> None:
+    for stage in area.glob("files*"):
+        shutil.rmtree(stage, ignore_errors=True)
 
 
 def _busy(area: Path, destination: Path) -> CheckpointError:
@@ -119,6 +127,7 @@ def _require_space(area: Path, size: int, destination: Path) -> None:
 
 
 def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
     if path.is_symlink():
         return
     descriptor = os.open(path, os.O_RDONLY)
