@@ -8,7 +8,8 @@ from fractions import Fraction
 from pathlib import Path
 
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION
-from ckpt_doctor.converters.plan import DTYPE_FLAGS, ConvertOptions, Plan, make_plan
+from ckpt_doctor.converters.plan import ConvertOptions, Plan, make_plan
+from ckpt_doctor.converters.precision import DTYPE_FLAGS
 from ckpt_doctor.converters.selection import Selection
 from ckpt_doctor.converters.stream.run import Streamed, write_outputs
 from ckpt_doctor.core.codes import Code
@@ -16,6 +17,7 @@ from ckpt_doctor.core.findings import Finding, misuse, os_failure, warning
 from ckpt_doctor.core.io.staging import staged
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
+from ckpt_doctor.core.tensors.names import Renaming
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.core.values.descent import collector_paused
 from ckpt_doctor.loaders.discovery.survey import PathLike, as_paths
@@ -84,8 +86,7 @@ def convert(
         raise misuse("--with-state", "it writes safetensors and JSON", "use it with --to safetensors")
     selection = Selection(
         DTYPE_FLAGS.get(dtype),
-        _strings(strip_prefix),
-        _renamings(rename),
+        Renaming(_strings(strip_prefix), _renamings(rename)),
         _strings(include),
         _strings(exclude),
         trainable_only,

@@ -1,8 +1,6 @@
 """The files that `from_pretrained` needs beside the weights."""
 
 import re
-from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 from ckpt_doctor.converters.writers.base import CopiedFile, OutputFile, SmallFile
@@ -11,7 +9,6 @@ from ckpt_doctor.core.findings import CheckpointError, Finding
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.tensors.dtypes import DType
-from ckpt_doctor.core.tensors.recipes import AnyTensor
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 
 _NEEDED = re.compile(
@@ -21,15 +18,6 @@ _NEEDED = re.compile(
     r"|(?:modeling|configuration|tokenization|processing|image_processing)_\w+\.py"
 )
 _DTYPE_KEYS = ("dtype", "torch_dtype")
-
-
-def main_dtype(tensors: Mapping[str, AnyTensor]) -> DType | None:
-    """The dtype of most parameters, among those that a model can be built in."""
-    counts: Counter[DType] = Counter()
-    for tensor in tensors.values():
-        if tensor.dtype.is_float and tensor.dtype.size > 1:
-            counts[tensor.dtype] += tensor.numel
-    return next((dtype for dtype, _ in counts.most_common(1)), None)
 
 
 def model_files(model_folders: list[Folder], dtype: DType | None, findings: list[Finding]) -> list[OutputFile]:

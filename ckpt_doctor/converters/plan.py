@@ -6,9 +6,10 @@ from pathlib import Path
 from ckpt_doctor.analyzer.choice import choose
 from ckpt_doctor.analyzer.safety.releases import choose_release
 from ckpt_doctor.converters.commit import Commit
-from ckpt_doctor.converters.companions import main_dtype, model_files
+from ckpt_doctor.converters.companions import model_files
 from ckpt_doctor.converters.destination import Destination, chosen, default_file, default_folder
-from ckpt_doctor.converters.selection import Selected, Selection, require_fit, select
+from ckpt_doctor.converters.precision import DTYPE_FLAGS, main_dtype
+from ckpt_doctor.converters.selection import Selected, Selection, require_data, require_fit, select
 from ckpt_doctor.converters.trainer_files import sanitized_file, trainer_files
 from ckpt_doctor.converters.writers.base import OutputFile
 from ckpt_doctor.converters.writers.safetensors import SafetensorsFile
@@ -24,9 +25,9 @@ from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.survey import locate
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
+from ckpt_doctor.loaders.layouts.peft import find_adapter
 from ckpt_doctor.loaders.saved_state.reader import load_saved_state, read_manifest
 
-DTYPE_FLAGS = {"fp32": FLOAT32, "bf16": BFLOAT16, "fp16": FLOAT16}
 _STEMS = {"safetensors": ("model", ".safetensors"), "torch": ("pytorch_model", ".bin")}
 
 
@@ -54,6 +55,7 @@ class Plan:
     destination: Destination
     outputs: list[OutputFile] = field(default_factory=list)
     weights_name: str = ""
+    is_adapter: bool = False
     tensors: dict[str, AnyTensor] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
@@ -138,7 +140,9 @@ def _add_weights(plan: Plan, options: ConvertOptions, files: FileCache) -> None:
     checkpoint = plan.checkpoint
     if not _is_state_only(options, checkpoint):
         checkpoint.require_weights()
-        selected = select(checkpoint, options.selection)
+        adapter = find_adapter(checkpoint, files)
+        plan.is_adapter = bool(adapter) or checkpoint.files[0].source.name.startswith("adapter_model")
+        selected = select(checkpoint, options.selection, adapter)
         plan.tensors = selected.tensors
         plan.remarks += selected.remarks + _size_hint(plan, options)
         plan.left_out = selected.left_out + checkpoint.left_out
@@ -164,7 +168,7 @@ def _weights_name(plan: Plan, options: ConvertOptions, selected: Selected) -> st
     if plan.destination.is_file:
         return plan.destination.path.name
     stem, suffix = _STEMS[options.to]
-    if selected.is_adapter:
+    if plan.is_adapter:
         return f"adapter_model{suffix}"
     if plan.checkpoint.files[0].source.name.startswith("diffusion_pytorch_model"):
         return f"diffusion_pytorch_model{suffix}"
@@ -174,8 +178,8 @@ def _weights_name(plan: Plan, options: ConvertOptions, selected: Selected) -> st
 def _weight_files(plan: Plan, options: ConvertOptions, selected: Selected) -> list[OutputFile]:
     checkpoint, destination = plan.checkpoint, plan.destination
     plan.weights_name = _weights_name(plan, options, selected)
-    lacks_data = any(isinstance(each, SpecialTensor) and each.kind == "unsaved" for each in selected.tensors.values())
-    if options.to == "safetensors" or lacks_data:
+    require_data(selected, checkpoint.path)
+    if options.to == "safetensors":
         require_fit(selected, checkpoint.path)
     metadata = (checkpoint.files[0].metadata if len(checkpoint.files) == 1 else {}) | selected.dropped_ties
 
@@ -185,9 +189,7 @@ def _weight_files(plan: Plan, options: ConvertOptions, selected: Selected) -> li
         return SafetensorsFile(name, tensors, metadata)
 
     # PEFT reads no shards.
-    outputs = sharded(
-        plan.weights_name, selected.tensors, None if selected.is_adapter else options.max_shard_size, make
-    )
+    outputs = sharded(plan.weights_name, selected.tensors, None if plan.is_adapter else options.max_shard_size, make)
     if destination.is_file and len(outputs) > 1:
         raise misuse("-o", f"--max-shard-size asks for {len(outputs) - 1} files", "give a folder")
     return outputs

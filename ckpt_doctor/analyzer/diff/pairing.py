@@ -45,7 +45,7 @@ def _candidates(weights: Weights) -> dict[Renaming, dict[str, Shape]]:
     results = {}
     for prefix in ["", *(prefix for prefix, count in counts.items() if 2 * count > len(weights))]:
         wrappers = tuple(each for each in _WRAPPERS if any(each[0] in name.removeprefix(prefix) for name in weights))
-        for renaming in (Renaming(prefix), Renaming(prefix, wrappers)):
+        for renaming in (Renaming((prefix,) if prefix else ()), Renaming((prefix,) if prefix else (), wrappers)):
             shapes = {renaming.apply(name): tensor.shape for name, tensor in weights.items()}
             if len(shapes) == len(weights):
                 results[renaming] = shapes

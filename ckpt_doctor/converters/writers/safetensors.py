@@ -14,13 +14,19 @@ _LAYOUT_ORDER = {dtype: place for place, dtype in enumerate(BY_SAFETENSORS_CODE.
 
 
 class SafetensorsFile(OutputFile):
-    """Every tensor must have a safetensors dtype."""
+    """A file of tensors, each of which must have a safetensors dtype.
+
+    Its metadata gets `"format": "pt"`, which transformers asks for, unless it names a format already: the loaders of
+    MLX, TensorFlow and Flax go by that entry to know how the weights are laid out.
+    """
 
     def __init__(self, name: str, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
         self.name = name
         # Widest first keeps each aligned. Otherwise the order stays, so reads and writes both ascend.
         self._tensors = dict(sorted(tensors.items(), key=lambda item: _LAYOUT_ORDER[item[1].dtype]))
-        entries = [f'"__metadata__":{json.dumps({**(metadata or {}), "format": "pt"}, separators=(",", ":"))}']
+        metadata = dict(metadata or {})
+        metadata.setdefault("format", "pt")
+        entries = [f'"__metadata__":{json.dumps(metadata, separators=(",", ":"))}']
         end = 0
         for key, tensor in self._tensors.items():
             begin, end = end, end + tensor.nbytes
@@ -41,7 +47,7 @@ class SafetensorsFile(OutputFile):
             offset += tensor.nbytes
 
     def finish(self, path: Path) -> None:
-        """The header goes in last, so what a killed run leaves cannot be loaded."""
+        """Write the header, and have the library check it. It goes in last, so what a killed run leaves cannot load."""
         from safetensors import SafetensorError, safe_open
 
         with path.open("r+b") as file:

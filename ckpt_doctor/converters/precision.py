@@ -1,0 +1,131 @@
+"""Casting weights, and what a cast must leave alone."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from enum import Enum
+from typing import NamedTuple
+
+from ckpt_doctor.core.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+
+DTYPE_FLAGS = {"fp32": FLOAT32, "bf16": BFLOAT16, "fp16": FLOAT16}
+
+# Names that only a quantizer gives: bitsandbytes, FP8, compressed-tensors, ModelOpt and ComfyUI.
+_SCALE = re.compile(
+    r"(?:nested_)?(?:absmax|quant_map)|SCB|_amax|scale_(?:weight|input)"
+    r"|(?:weight|input|output|activation|pre_quant|prob|kv|[qkv])_(?:global_)?(?:scale|zero_point)(?:_inv|_ub|_2)?"
+)
+# Words that ordinary layers use too, so they count only beside codes: GPTQ, AWQ, MXFP4, HQQ, AQLM, quanto and MLX.
+_SCALE_BESIDE_CODES = re.compile(r"scale|zero|shift|codebook|centroids|lookup_table|^biases$")
+# It picks the experts by differences far below bf16's resolution, so models hold it in fp32 whatever their dtype.
+_ROUTING_BIAS = re.compile(r"e_score_correction_bias|expert_bias")
+
+
+class Protection(Enum):
+    """Why a tensor keeps its dtype. The value completes the sentence "--dtype left alone ..."."""
+
+    QUANTIZED = "quantized weights and their scales, which it cannot round (no scale was applied)"
+    KEPT_IN_FP32 = "what a 16-bit model keeps in fp32"
+
+
+class Cast(NamedTuple):
+    tensors: dict[str, AnyTensor]
+    left_alone: dict[str, Protection]
+    """The tensors that a plain cast would have changed."""
+
+
+def cast_weights(weights: Mapping[str, AnyTensor], dtype: DType, held_dtypes: Mapping[str, DType]) -> Cast:
+    """Cast the floats of a whole model, except those that the cast would break. Tied tensors stay tied.
+
+    `held_dtypes` has the dtype in which the run held a weight, where that is not the tensor's own.
+    """
+    protections = dict.fromkeys(_quantization_parts(weights), Protection.QUANTIZED)
+    if dtype.size < FLOAT32.size:
+        others = {name: tensor for name, tensor in weights.items() if name not in protections}
+        protections |= dict.fromkeys(_kept_in_fp32(others, held_dtypes), Protection.KEPT_IN_FP32)
+    by_tensor = {id(weights[name]): protection for name, protection in protections.items()}
+    cast = Cast(dict(weights), {})
+    made: dict[int, Tensor] = {}
+    for name, tensor in weights.items():
+        if not isinstance(tensor, Tensor) or not _is_castable(tensor.dtype) or tensor.dtype == dtype:
+            continue
+        if id(tensor) in by_tensor:
+            cast.left_alone[name] = by_tensor[id(tensor)]
+        else:
+            cast.tensors[name] = made.setdefault(id(tensor), tensor.cast(dtype))
+    return cast
+
+
+def as_held(checkpoint: Checkpoint) -> dict[str, AnyTensor]:
+    """Each weight in the dtype that the run held it in, which is what the run's own save would have written."""
+    weights, held = dict(checkpoint.weights), held_dtypes(checkpoint)
+    made: dict[tuple[int, DType], Tensor] = {}
+    for name, tensor in weights.items():
+        dtype = held.get(name, tensor.dtype)
+        if isinstance(tensor, Tensor) and _is_castable(tensor.dtype) and _is_castable(dtype):
+            weights[name] = made.setdefault((id(tensor), dtype), tensor.cast(dtype))
+    return weights
+
+
+def held_dtypes(checkpoint: Checkpoint) -> Mapping[str, DType]:
+    """The dtype in which the run held each trained weight."""
+    if checkpoint.training_dtype is None:
+        return {}
+    return dict.fromkeys(checkpoint.trainable or (), checkpoint.training_dtype)
+
+
+def main_dtype(tensors: Mapping[str, AnyTensor]) -> DType | None:
+    """The dtype of most parameters, among those that a model can be built in. Quantization scales do not count."""
+    quantized = _quantization_parts(tensors)
+    counts: Counter[DType] = Counter()
+    for name, tensor in tensors.items():
+        if tensor.dtype.is_float and tensor.dtype.size > 1 and name not in quantized:
+            counts[tensor.dtype] += tensor.numel
+    return max(counts, key=counts.__getitem__, default=None)
+
+
+def _is_castable(dtype: DType) -> bool:
+    return dtype.is_float and dtype.has_numbers
+
+
+def _quantization_parts(weights: Mapping[str, AnyTensor]) -> set[str]:
+    """The names of scales, zero points and code books, and of the codes that they apply to."""
+    codes_in: dict[str, list[str]] = {}
+    for name, tensor in weights.items():
+        if _may_be_codes(tensor):
+            # quanto wraps packed codes twice, as weight._data._data.
+            codes_in.setdefault(name.replace("._data._data", "._data").rpartition(".")[0], []).append(name)
+    parts: set[str] = set()
+    for name in weights:
+        owner, _, leaf = name.rpartition(".")
+        if _SCALE.fullmatch(leaf) or (owner in codes_in and _SCALE_BESIDE_CODES.search(leaf)):
+            parts.add(name)
+            parts.update(codes_in.get(owner, ()))
+            if owner in weights:  # bitsandbytes names its scales after the codes, and may store those as any dtype.
+                parts.add(owner)
+    return parts
+
+
+def _may_be_codes(tensor: AnyTensor) -> bool:
+    """Whether it is a matrix of integers or of floats of at most 8 bits. Indices and masks are int64 and bool."""
+    if tensor.dtype.is_float:
+        return tensor.dtype.size == 1
+    return len(tensor.shape) >= 2 and "int" in tensor.dtype.name and tensor.dtype.size <= 4
+
+
+def _kept_in_fp32(weights: Mapping[str, AnyTensor], held_dtypes: Mapping[str, DType]) -> list[str]:
+    """The wide floats of a model that is mostly narrow, and the routing biases of any model."""
+    wide = []
+    wide_items = narrow_items = 0
+    for name, tensor in weights.items():
+        held = held_dtypes.get(name, tensor.dtype)
+        if held.is_float and held.size >= FLOAT32.size:
+            wide.append(name)
+            wide_items += tensor.numel
+        elif held.is_float:
+            narrow_items += tensor.numel
+    if narrow_items > wide_items:
+        return wide
+    return [name for name in wide if _ROUTING_BIAS.fullmatch(name.rpartition(".")[2])]
