@@ -247,3 +247,44 @@ def test_dates_and_times_become_iso_strings(tmp_path):
     convert(tmp_path / "in.pt", to="torch", torch="2.13")
 
     assert torch.load(tmp_path / "in.weights.pt") == [*(moment.isoformat() for moment in moments), b"bad"]
+
+
+def written_for(tree, tmp_path, release="2.13"):
+    torch.save(tree, tmp_path / "in.pt")
+    root = FileCache().load(LocalFile.at(str(tmp_path / "in.pt"))).root
+    return TorchFile("out.pt", root, choose_release(release)[0], "in.pt")
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_numpy_scalars_and_rng_states_change_without_loss(tmp_path, legacy):
+    saved, resumed = np.random.RandomState(3), np.random.RandomState(4)
+    scalars = [np.float32(0.1), np.int64(7), np.bool_(True), np.str_("adam")]
+    file = written_for({"rng": saved.get_state(legacy=legacy), "scalars": scalars}, tmp_path)
+
+    write_outputs([file], tmp_path)
+
+    loaded = load_restricted(tmp_path / "out.pt")
+    resumed.set_state(loaded["rng"])
+    assert (resumed.random(), loaded["scalars"]) == (saved.random(), scalars)
+    assert file.changes
+    assert not file.losses
+
+
+LOSSY = {
+    "class": torch.nn.GELU,
+    "array": np.arange(3),
+    "object": argparse.Namespace(lr=1),
+    "frozenset": frozenset({1}),
+    "long double": np.longdouble(1),
+    "date": np.datetime64("2020-01-01"),
+    "bytes": b"\xff",
+    "key": {pathlib.PurePosixPath("a"): 1},
+}
+
+
+@pytest.mark.parametrize("name", LOSSY)
+def test_a_change_that_the_loading_program_would_notice_is_a_loss(tmp_path, name):
+    file = written_for({"step": np.int64(7), "odd": LOSSY[name]}, tmp_path, "2.4")
+
+    assert file.losses == file.changes[1:]
+    assert file.losses[0].startswith("odd")

@@ -18,13 +18,20 @@ _REBUILD = "torch._utils._rebuild_"
 
 
 class TorchFile(TorchZip):
-    """Every tensor is placed on the CPU. `path` is the input, for messages."""
+    """A tree of values as a torch file, with every tensor on the CPU. `path` is the input, for messages."""
+
+    changes: list[str]
+    """A line for each value that had to be replaced."""
+    losses: list[str]
+    """Those of `changes` that the program which loads the file would notice, such as a class that became its name."""
 
     def __init__(self, name: str, root: Value, release: Release, path: str) -> None:
         with collector_paused():
-            plain, self.changes = make_plain(root, release, path)
+            plain, changes = make_plain(root, release, path)
             pickler = _Pickler()
             pickle = write_pickle(descend(pickler.each([plain]), path)[0], path)
+        self.changes = [change.text for change in changes]
+        self.losses = [change.text for change in changes if not change.is_lossless]
         super().__init__(name, pickle, pickler.buffers, pickler.labels(plain))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from ckpt_doctor.analyzer.safety.releases import RELEASES, Release
 from ckpt_doctor.converters.writers.torch.substitutes import Modules, Substitute, for_array, for_instance, for_special
@@ -33,12 +34,24 @@ _TENSOR_PROPERTIES = frozenset({"data", "device", "dtype", "grad", "layout", "na
 _LARGEST_KEY = 64
 
 
-def make_plain(root: Value, release: Release, path: str) -> tuple[Value, list[str]]:
-    """A new tree, shared and cyclic as the old one is, and a line for each change. Refuses a missing dtype."""
+class Change(NamedTuple):
+    """One line of the report on a rewritten file."""
+
+    text: str
+    is_lossless: bool
+    """Whether the program that loads the file can use the new value as it used the old one."""
+
+
+def make_plain(root: Value, release: Release, path: str) -> tuple[Value, list[Change]]:
+    """Make a new tree, shared and cyclic as the old one is, and list its changes. Refuses a dtype the release lacks."""
     reducer = _Reducer(release, path)
     plain = descend(reducer.each([("", root)], ""), path)[0]
-    changes = reducer.changes.items()
-    return plain, [f"{label or 'the whole file'}: {what}" for what, places in changes for label in fold_numbers(places)]
+    changes = [
+        Change(f"{label or 'the whole file'}: {change.text}", change.is_lossless)
+        for change, places in reducer.changes.items()
+        for label in fold_numbers(places)
+    ]
+    return plain, changes
 
 
 class _Reducer:
@@ -48,7 +61,7 @@ class _Reducer:
         self._modules = Modules(path, self._allowance)
         # The original is kept beside the result, or the id of a short-lived one would be used again.
         self._done: dict[int, tuple[Value, Value]] = {}
-        self.changes: dict[str, list[str]] = {}
+        self.changes: dict[Change, list[str]] = {}
 
     def each(self, named: Iterable[tuple[Value, Value]], above: str) -> Descent[list[Value]]:
         values = []
@@ -65,13 +78,13 @@ class _Reducer:
     def _record(self, value: Value, plain: Value) -> Value:
         return self._done.setdefault(id(value), (value, plain))[1]
 
-    def _changed(self, where: str, what: str) -> None:
-        self.changes.setdefault(what, []).append(where)
+    def _changed(self, where: str, what: str, is_lossless: bool = False) -> None:
+        self.changes.setdefault(Change(what, is_lossless), []).append(where)
 
     def _visit(self, value: Value, where: str) -> Descent[Value]:
         replaced = []
         while (substitute := self._substitute(value)) is not None:
-            self._changed(where, f"{_name(value)} became {substitute.described}")
+            self._changed(where, f"{_name(value)} became {substitute.described}", substitute.is_lossless)
             replaced.append(value)
             value = substitute.value
             if id(value) in self._done:
@@ -104,7 +117,12 @@ class _Reducer:
             case ("MT19937", Array() as key, *rest) if type(value) is tuple:
                 # numpy's `set_state` takes a list in any release, and Trainer calls it on resuming.
                 words = for_array(key, self._path, self._allowance).value
-                return Substitute(("MT19937", words, *rest), "one whose key is a list")
+                return Substitute(("MT19937", words, *rest), "one whose key is a list", is_lossless=True)
+            case {"bit_generator": "MT19937", "state": {"key": Array() as key} as state} if type(value) is dict:
+                words = for_array(key, self._path, self._allowance).value
+                return Substitute(
+                    value | {"state": state | {"key": words}}, "one whose key is a list", is_lossless=True
+                )
             case Array():
                 tensor = None if value.is_scalar else value.as_tensor(self._path)
                 if tensor is not None and allows(f"torch.{tensor.dtype}"):
@@ -213,7 +231,7 @@ def _name(value: Value) -> str:
             return "a frozenset" if value.frozen else "a set"
         case SpecialTensor():
             return (value.subclass or value.function)[:200]
-        case ("MT19937", *_):
+        case ("MT19937", *_) | {"bit_generator": "MT19937"}:
             return "a numpy RNG state"
         case int():
             return "a huge int"

@@ -23,8 +23,12 @@ _SEQUENCE_BOUNDS = ("start", "stop", "step")
 
 
 class Substitute(NamedTuple):
+    """What is written in place of a value, and the words for it in a report."""
+
     value: Value
     described: str
+    is_lossless: bool = False
+    """Whether the program that loads the file can use it as it used the original."""
 
 
 def for_instance(made: Instance) -> Substitute:
@@ -94,15 +98,19 @@ def _iso_format(kind: Callable[..., Value], packed: bytes, zone: list[Value]) ->
 
 
 def for_array(array: Array, path: str, allowance: Allowance) -> Substitute:
-    """Nested lists, or the one item of a scalar."""
+    """Turn an array into nested lists, and a scalar into its one item.
+
+    Only a scalar that Python holds exactly is lossless: code that reads an array back expects an array.
+    """
     allowance.spend(prod(max(size, 1) for size in array.shape))
     values = to_numpy(array, path)
+    is_lossless = array.is_scalar and values.dtype.kind in "biufU" and values.dtype.char != "g"
     if isinstance(array.data, list):
         for index, item in enumerate(array.data):
             values.reshape(-1)[index] = item
     elif values.dtype.kind in "Mm" or values.dtype.char in "gG":  # Python has no plain type for these.
         values = values.astype(str)
-    return Substitute(values.tolist(), "a list" if array.shape else "a Python value")
+    return Substitute(values.tolist(), "a list" if array.shape else "a Python value", is_lossless)
 
 
 class Modules:
