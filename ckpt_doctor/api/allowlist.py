@@ -65,29 +65,29 @@ def allowlist(
         release, torch_source, findings = choose_release(torch)
         files = files_at(as_paths(paths), FileCache())
         judge = Judge(release, trust)
-        plan = choose_entries(files, judge, stand_ins=stand_ins)
+        entries = choose_entries(files, judge, stand_ins=stand_ins)
         reports = [judge.judge(file)[0] for file in files]
-        covered = {file: is_covered(file, plan, judge) for file in files}
-        findings += [finding for file in files if not covered[file] for finding in shortfalls(file, plan, judge)]
-        code, verification, failed = python_code(plan, release, len(files)), None, False
+        covered = {file: is_covered(file, entries, judge) for file in files}
+        findings += [finding for file in files if not covered[file] for finding in shortfalls(file, entries, judge)]
+        code, verification, failed = python_code(entries, release, len(files)), None, False
         if verify:
-            refuse_wildcards(plan, files, release, trust, stand_ins=stand_ins)
+            refuse_wildcards(entries, files, release, trust, stand_ins=stand_ins)
             promised = [file for file in files if covered[file]]
             verification, outcome = verify_code(code, promised, release, os.fspath(python) if python else None)
             findings += outcome
             failed = any(finding.severity is Severity.ERROR for finding in outcome)
     if format == "context":
         first = next((file.path for file in files if covered[file] and judge.verdict(file).needs), files[0].path)
-        code = python_code(plan, release, len(files), around_load_of=first)
+        code = python_code(entries, release, len(files), around_load_of=first)
     return Allowlist(
         schema_version=SCHEMA_VERSION,
         torch=release.name,
         torch_source=torch_source,
         complete=all(covered.values()) and not failed,
         code=code,
-        names=sorted(map(str, plan.allowed)),
-        stand_ins=sorted(map(str, plan.stand_ins)),
-        left_out=sorted(map(str, plan.untrusted | plan.refused.keys())),
+        names=sorted(map(str, entries.allowed)),
+        stand_ins=sorted(map(str, entries.stand_ins)),
+        left_out=sorted(map(str, entries.untrusted | entries.refused.keys())),
         files=reports,
         findings=findings,
         verification=verification,

@@ -29,6 +29,7 @@ _MOVED = {
 
 @lru_cache(maxsize=4096)
 def as_torch_spells(name: Global) -> Global:
+    """The name that torch looks up in its allowlist."""
     return Global(*TORCH_PAIRS.get((name.module, name.name), (TORCH_MODULES.get(name.module, name.module), name.name)))
 
 

@@ -78,7 +78,7 @@ def attribute_lookup(node: Node) -> tuple[Node, str] | None:
 
 
 def result_class(call: Call) -> Global | None:
-    """None where only running the callee would tell."""
+    """The class of what a call returns, or None where only running the callee would tell."""
     callee = named(call.callee)
     if callee is None or call.opcode != "REDUCE":
         return callee
@@ -105,7 +105,7 @@ def _short_name(name: Global) -> str:
 
 
 def bytes_of(node: Node) -> bytes | None:
-    """Bytes, also as protocols below 3 spell them."""
+    """The bytes that a node holds. Protocols below 3 write them as a call of `_codecs.encode`."""
     if type(node) is Call and named(node.callee) == Global("_codecs", "encode"):
         match node.args:
             case (str(text), "latin1"):
@@ -114,7 +114,7 @@ def bytes_of(node: Node) -> bytes | None:
 
 
 def unusual_calls(pickle: Pickle) -> list[Call]:
-    """All but the two calls that make a plain tensor, which are nearly all the calls of a large file."""
+    """The pickle's calls without the two that make a plain tensor, which are nearly all the calls of a large file."""
     tensor = pickle.globals.get(("torch._utils", "_rebuild_tensor_v2"), TENSOR)
     hooks = pickle.globals.get(("collections", "OrderedDict"), ORDERED_DICT)
 
@@ -122,8 +122,8 @@ def unusual_calls(pickle: Pickle) -> list[Call]:
         args = call.args
         if call.opcode != "REDUCE" or type(args) is not tuple or call.is_filled:
             return False
-        return (call.callee is hooks and not args) or (
-            call.callee is tensor and len(args) == 6 and type(args[5]) is Call
-        )
+        if call.callee is hooks:
+            return not args
+        return call.callee is tensor and len(args) == 6 and type(args[5]) is Call
 
     return [call for call in pickle.calls if not is_plain(call)]

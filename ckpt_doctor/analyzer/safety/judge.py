@@ -7,7 +7,7 @@ from functools import cached_property
 from ckpt_doctor.analyzer.report import FileReport, GlobalReport
 from ckpt_doctor.analyzer.safety.calls import GETATTR, LOAD_FROM_BYTES
 from ckpt_doctor.analyzer.safety.releases import RELEASES, Release
-from ckpt_doctor.analyzer.safety.risk.assessment import Assessment, Risk, Use
+from ckpt_doctor.analyzer.safety.risk.assessment import Assessment, Lookup, Risk, Use
 from ckpt_doctor.analyzer.safety.risk.known import known
 from ckpt_doctor.analyzer.safety.verdict.demands import Demands
 from ckpt_doctor.analyzer.safety.verdict.rules import (
@@ -45,23 +45,26 @@ class PickleFacts:
 
     @cached_property
     def assessment(self) -> Assessment:
+        """The risk of each name."""
         assessment = Assessment(self.pickles, self.release)
         for name, use in assessment.uses.items():
             # These are classes of the archive's own code, which Python never imports.
-            if self.format == "torchscript" and name.module.partition(".")[0] == "__torch__":
-                use.risk = Risk.KNOWN if use.risk is Risk.UNKNOWN else use.risk
+            is_own_class = self.format == "torchscript" and name.module.partition(".")[0] == "__torch__"
+            if is_own_class and use.risk is Risk.UNKNOWN:
+                use.risk = Risk.KNOWN
         return assessment
 
     @cached_property
     def uses(self) -> dict[str, Use]:
-        """By name. Of two globals that print alike, the riskier counts."""
+        """The use of each global, by its printed name. Of two globals that print alike, the riskier counts."""
         by_risk = sorted(self.assessment.uses.items(), key=lambda item: (str(item[0]), item[1].risk))
         return {str(name): use for name, use in by_risk}
 
     @cached_property
     def verdict(self) -> Verdict:
         verdict = verdict_of(self.format, self.demands, self.release)
-        if verdict.name == LOADS and (odd := [name for name, use in self.uses.items() if use.risk]):
+        odd = [name for name, use in self.uses.items() if use.risk]
+        if verdict.name == LOADS and odd:
             return Verdict(UNDETERMINED, f"it uses {listed(odd, 2)} in a way that torch.save does not")
         return verdict
 
@@ -71,37 +74,42 @@ class PickleFacts:
         later = [each for each in RELEASES if each.version > self.release.version]
         verdicts = {each.name: verdict_of(self.format, self.demands, each).name for each in later}
         for wanted, words in ((LOADS, "loads it as it is"), (NEEDS_ALLOWLIST, "needs only an allowlist")):
-            if wanted != self.verdict.name and (first := next((k for k, v in verdicts.items() if v == wanted), None)):
-                return f"; torch {first} {words}"
+            better = [release for release, verdict in verdicts.items() if verdict == wanted]
+            if better and wanted != self.verdict.name:
+                return f"; torch {better[0]} {words}"
         return ""
 
     @cached_property
     def globals(self) -> list[GlobalReport]:
-        return [
-            GlobalReport(name, allowed, str(use.risk), use.implicit, [] if allowed and not use.risk else use.where)
-            for name, use in self.uses.items()
-            for allowed in [self.release.allows(name)]
-        ]
+        reports = []
+        for name, use in self.uses.items():
+            allowed = self.release.allows(name)
+            where = [] if allowed and not use.risk else use.where
+            reports.append(GlobalReport(name, allowed, str(use.risk), use.implicit, where))
+        return reports
 
 
 class Judge:
+    """Judges files by the rules of one torch release, and by the patterns of names that the user trusts."""
+
     def __init__(self, release: Release, trust: Sequence[str] = ()) -> None:
         self.release, self._trust = release, trust
-        self._cases: dict[tuple[str, tuple[Pickle, ...]], PickleFacts] = {}
+        self._facts: dict[tuple[str, tuple[Pickle, ...]], PickleFacts] = {}
 
     def judge(self, file: File) -> tuple[FileReport, list[Finding]]:
-        case, verdict = self.case(file), self.verdict(file)
+        facts, verdict = self.facts(file), self.verdict(file)
         needs = sorted({str(name) for name in verdict.needs})
-        report = FileReport(file.path, file.format, verdict.name, needs, case.globals, file.source.size)
+        report = FileReport(file.path, file.format, verdict.name, needs, facts.globals, file.source.size)
         return report, [*self.risk_findings(file), *self.verdict_findings(file, verdict)]
 
-    def case(self, file: File) -> PickleFacts:
+    def facts(self, file: File) -> PickleFacts:
         key = file.format, tuple(file.pickles)
-        if key not in self._cases:
-            self._cases[key] = PickleFacts(*key, self.release)
-        return self._cases[key]
+        if key not in self._facts:
+            self._facts[key] = PickleFacts(*key, self.release)
+        return self._facts[key]
 
     def verdict(self, file: File) -> Verdict:
+        """What `torch.load(weights_only=True)` does with the file."""
         faults = {finding.code for finding in file.errors}.difference(_UNNOTICED_BY_TORCH)
         if faults:
             return Verdict(UNDETERMINED if faults.issubset(_NOT_READ_TO_THE_END) else UNREADABLE)
@@ -113,35 +121,43 @@ class Judge:
             return Verdict(NEEDS_REWRITE, file.torch_refuses)
         if self.release.goes_by_safetensors_suffix and file.source.name.endswith(".safetensors"):
             return Verdict(NEEDS_REWRITE, "it is a pickle, but torch goes by its suffix and reads it as safetensors")
-        case = self.case(file)
-        if self.release.validates_sparse_indices and SPARSE in case.demands.names and has_stray_indices(file):
+        facts = self.facts(file)
+        if self.release.validates_sparse_indices and SPARSE in facts.demands.names and has_stray_indices(file):
             return Verdict(UNREADABLE, "a sparse tensor has indices outside its shape")
-        return case.verdict
+        return facts.verdict
 
-    def trusts(self, name: str, case: PickleFacts) -> bool:
-        """getattr is also trusted if all that it fetches is, or comes from a trusted class of the user's."""
-        fetched = [lookup for lookup in case.assessment.lookups if not lookup.is_known] if name == str(GETATTR) else []
-        return self._matches(name) or (
-            bool(fetched)
-            and all(
-                self._matches(str(lookup.result)) or (not known(lookup.owner) and self._matches(str(lookup.owner)))
-                for lookup in fetched
-            )
-        )
+    def trusts(self, name: str, facts: PickleFacts) -> bool:
+        """Whether the user vouches for a name.
+
+        getattr is also trusted if all that it fetches is, or comes from a trusted class of the user's.
+        """
+        if self._matches(name):
+            return True
+        if name != str(GETATTR):
+            return False
+        fetched = [lookup for lookup in facts.assessment.lookups if not lookup.is_known]
+        return bool(fetched) and all(map(self._trusts_lookup, fetched))
+
+    def _trusts_lookup(self, lookup: Lookup) -> bool:
+        if self._matches(str(lookup.result)):
+            return True
+        return not known(lookup.owner) and self._matches(str(lookup.owner))
 
     def _matches(self, name: str) -> bool:
         return any(name == pattern or fnmatchcase(name, pattern) for pattern in self._trust)
 
     def risk_findings(self, file: File) -> Iterator[Finding]:
-        case = self.case(file)
-        risky = {name: use for name, use in case.uses.items() if use.risk}
+        facts = self.facts(file)
+        risky = {name: use for name, use in facts.uses.items() if use.risk}
         weights = Help(
             "take the weights without running anything", command("convert", file.path, "--to", "safetensors")
         )
-        if dangerous := {name: use for name, use in risky.items() if use.risk is Risk.DANGEROUS}:
+        dangerous = {name: use for name, use in risky.items() if use.risk is Risk.DANGEROUS}
+        unknown = {name: use for name, use in risky.items() if name not in dangerous and not self.trusts(name, facts)}
+        if dangerous:
             message = f"loading it without restrictions is dangerous: {_named(dangerous)}"
             yield error(Code.DANGEROUS_GLOBAL, file.path, message, weights.after("do not load or allowlist it"))
-        if unknown := {k: use for k, use in risky.items() if k not in dangerous and not self.trusts(k, case)}:
+        if unknown:
             message = f"it uses {counted(len(unknown), 'global')} not known to be harmless: {_named(unknown)}"
             help = Help(
                 f"name any whose code you know, as in --trust {quote(next(iter(unknown))[:200])}; or {weights.words}",
@@ -150,19 +166,19 @@ class Judge:
             yield error(Code.UNKNOWN_GLOBAL, file.path, message, help)
 
     def verdict_findings(self, file: File, verdict: Verdict) -> Iterator[Finding]:
-        case, torch = self.case(file), self.release.name
+        facts, torch = self.facts(file), self.release.name
         rewrite = rewrite_help(file.path, self.release)
         if verdict.name == NEEDS_ALLOWLIST:
-            are_known = not any(case.uses[str(name)].risk for name in verdict.needs)
+            are_known = not any(facts.uses[str(name)].risk for name in verdict.needs)
             count = len({str(name) for name in verdict.needs})
-            familiar = f", {'' if count == 1 else 'both ' if count == 2 else 'all '}well known" if are_known else ""
-            message = f"weights_only=True refuses {counted(count, 'global')}{familiar}{case.upgrade}"
+            familiar = {1: ", well known", 2: ", both well known"}.get(count, ", all well known") if are_known else ""
+            message = f"weights_only=True refuses {counted(count, 'global')}{familiar}{facts.upgrade}"
             help = Help("print the code to put before torch.load", command("allowlist", file.path, "--torch", torch))
-            if any(_is_never_allowed(name, case) for name in verdict.needs):
+            if any(_is_never_allowed(name, facts) for name in verdict.needs):
                 help = rewrite.after("no allowlist for it is safe")
             yield warning(Code.NEEDS_ALLOWLIST, file.path, message, help)
         elif verdict.name == NEEDS_REWRITE and verdict.reason:
-            upgrade = case.upgrade if verdict is case.verdict else ""
+            upgrade = facts.upgrade if verdict is facts.verdict else ""
             message = f"no allowlist makes torch {torch} load it: {verdict.reason}{upgrade}"
             yield warning(Code.NEEDS_REWRITE, file.path, message, rewrite)
         elif verdict.name == UNREADABLE and verdict.reason:
@@ -176,8 +192,8 @@ def rewrite_help(path: str, release: Release) -> Help:
     return Help("write a copy that loads as it is", command("convert", path, "--to", "torch", "--torch", release.name))
 
 
-def _is_never_allowed(name: Global, case: PickleFacts) -> bool:
-    return name == LOAD_FROM_BYTES or case.uses[str(name)].risk is Risk.DANGEROUS
+def _is_never_allowed(name: Global, facts: PickleFacts) -> bool:
+    return name == LOAD_FROM_BYTES or facts.uses[str(name)].risk is Risk.DANGEROUS
 
 
 def _named(uses: dict[str, Use]) -> str:

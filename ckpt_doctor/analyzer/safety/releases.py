@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from _compat_pickle import PYTHON2_EXCEPTIONS
+from collections.abc import Set
 from typing import Any, NamedTuple
 
 from ckpt_doctor.core.codes import Code
@@ -12,10 +13,13 @@ from ckpt_doctor.core.findings import Finding, misuse, warning
 
 
 def names(prefix: str, words: str) -> frozenset[str]:
+    """Each of the space-separated words, with the prefix before it."""
     return frozenset(prefix + word for word in words.split())
 
 
 class Release(NamedTuple):
+    """What the restricted unpickler of one torch release accepts."""
+
     version: tuple[int, int]
     defaults: frozenset[str]
     """The names that the unpickler itself allows."""
@@ -89,17 +93,29 @@ _FAILURES = (
     }
 )
 
-# What each release changed. A set of names is added if it was absent and removed if it was there.
-_CHANGES: dict[tuple[int, int], dict[str, Any]] = {
+
+class _Edit(NamedTuple):
+    """How a set of names differs from that of the release before."""
+
+    adds: Set[str] = frozenset()
+    drops: Set[str] = frozenset()
+
+
+# The fields of `Release` that each release changed.
+_CHANGES: dict[tuple[int, int], dict[str, _Edit | bool]] = {
     (2, 5): {
-        "defaults": {"_codecs.encode", "builtins.bytearray", "torch._utils._rebuild_device_tensor_from_numpy"},
-        "blocked_modules": {"sys", "os", "posix", "nt"},
+        "defaults": _Edit(
+            adds={"_codecs.encode", "builtins.bytearray", "torch._utils._rebuild_device_tensor_from_numpy"}
+        ),
+        "blocked_modules": _Edit(adds={"sys", "os", "posix", "nt"}),
         "has_safe_globals_context": True,
     },
     (2, 6): {
-        "defaults": names("builtins.", "set complex")
-        | names("torch.", "uint16 uint32 uint64 _utils._rebuild_device_tensor_from_cpu_tensor"),
-        "registered": _JAGGED,
+        "defaults": _Edit(
+            adds=names("builtins.", "set complex")
+            | names("torch.", "uint16 uint32 uint64 _utils._rebuild_device_tensor_from_cpu_tensor")
+        ),
+        "registered": _Edit(adds=_JAGGED),
         "opens_tar_and_torchscript": False,
         "renames_at_any_protocol": True,
         "has_named_entries": True,
@@ -107,41 +123,53 @@ _CHANGES: dict[tuple[int, int], dict[str, Any]] = {
         "sets_slots": True,
     },
     (2, 7): {
-        "defaults": {"torch.float8_e8m0fnu"}
-        | names("torch.uint", "1 2 3 4 5 6 7")
-        | names("torch.int", "1 2 3 4 5 6 7")
+        "defaults": _Edit(
+            adds={"torch.float8_e8m0fnu"} | names("torch.uint", "1 2 3 4 5 6 7") | names("torch.int", "1 2 3 4 5 6 7")
+        )
     },
-    (2, 8): {"defaults": {"torch.float4_e2m1fn_x2"}, "validates_sparse_indices": False},
+    (2, 8): {"defaults": _Edit(adds={"torch.float4_e2m1fn_x2"}), "validates_sparse_indices": False},
     (2, 9): {},
-    (2, 10): {"registered": {"torch.distributed._mesh_layout._MeshLayout"}, "sets_items_of_anything": False},
+    (2, 10): {
+        "registered": _Edit(adds={"torch.distributed._mesh_layout._MeshLayout"}),
+        "sets_items_of_anything": False,
+    },
     (2, 11): {},
     (2, 12): {},
-    (2, 13): {"registered": {"torch.distributed._mesh_layout._FlatLayout"}, "goes_by_safetensors_suffix": True},
+    (2, 13): {
+        "registered": _Edit(adds={"torch.distributed._mesh_layout._FlatLayout"}),
+        "goes_by_safetensors_suffix": True,
+    },
     (2, 14): {
-        "defaults": {"torch.bcomplex32"},
-        "registered": _FAILURES,
+        "defaults": _Edit(adds={"torch.bcomplex32"}),
+        "registered": _Edit(adds=_FAILURES),
         "appends_to_list_subclasses": True,
         "validates_sparse_indices": True,
     },
     (2, 15): {
-        "defaults": {"torch._utils._rebuild_nested_tensor"},
-        "registered": _FAILURES | _JAGGED,
+        "defaults": _Edit(drops={"torch._utils._rebuild_nested_tensor"}),
+        "registered": _Edit(drops=_FAILURES | _JAGGED),
         "appends_to_list_subclasses": False,
     },
     (2, 16): {
-        "defaults": {"torch.float8_e5m3fnu"},
-        "blocked_modules": {"traceback", "linecache"},
+        "defaults": _Edit(adds={"torch.float8_e5m3fnu"}),
+        "blocked_modules": _Edit(adds={"traceback", "linecache"}),
         "opens_legacy": False,
     },
 }
 
 
 def _history() -> list[Release]:
+    """Every release, oldest first, each made by applying its changes to the one before."""
     releases = [_OLDEST]
     for version, changes in _CHANGES.items():
-        last = releases[-1]
-        fields: dict[str, Any] = {k: v if isinstance(v, bool) else getattr(last, k) ^ v for k, v in changes.items()}
-        releases.append(last._replace(version=version, **fields))
+        previous = releases[-1]
+        fields: dict[str, Any] = {}
+        for field, change in changes.items():
+            if isinstance(change, _Edit):
+                fields[field] = (getattr(previous, field) | change.adds) - change.drops
+            else:
+                fields[field] = change
+        releases.append(previous._replace(version=version, **fields))
     return releases
 
 
@@ -150,10 +178,10 @@ RELEASES = _history()
 
 def choose_release(flag: str | None) -> tuple[Release, str, list[Finding]]:
     """The release to judge by, where it came from (flag, environment or newest), and warnings about it."""
-    installed = None if flag is not None else _installed_version()
-    if flag is None and installed is None:
+    wanted = _installed_version() if flag is None else str(flag)
+    if wanted is None:
         return RELEASES[-1], "newest", []
-    match = re.match(r"v?([0-9]{1,4})\.([0-9]{1,4})(?![0-9])", str(flag or installed or "").strip())
+    match = re.match(r"v?([0-9]{1,4})\.([0-9]{1,4})(?![0-9])", wanted.strip())
     if match is None:
         known = f"{RELEASES[0].name} to {RELEASES[-1].name}"
         raise misuse("--torch", f"{flag!r} is no torch release", f"give one from {known}, such as --torch 2.6")
@@ -170,15 +198,23 @@ def choose_release(flag: str | None) -> tuple[Release, str, list[Finding]]:
 
 
 def active_environments() -> list[str]:
-    return [prefix for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if (prefix := os.environ.get(name))]
+    """The folders of the activated virtual and conda environments."""
+    return [os.environ[name] for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if os.environ.get(name)]
 
 
 def _installed_version() -> str | None:
-    """From the name of the metadata folder: importing importlib.metadata would add a quarter to a scan's time."""
+    """The version of the user's torch, or None if there is none.
+
+    It is read from the name of the metadata folder, as importing importlib.metadata adds a quarter to a scan's time.
+    """
     libraries = [os.path.join(prefix, "lib") for prefix in active_environments()]
     folders = [os.path.join(lib, python, "site-packages") for lib in libraries for python in _entries(lib, "python")]
-    found = (name for folder in [*folders, *sys.path] for name in _entries(folder, "torch-") if name.endswith("-info"))
-    return next((name.removeprefix("torch-") for name in found if name[6:7].isdigit()), None)
+    for folder in [*folders, *sys.path]:
+        for name in _entries(folder, "torch-"):
+            version = name.removeprefix("torch-")
+            if name.endswith("-info") and version[:1].isdigit():
+                return version
+    return None
 
 
 def _entries(folder: str, prefix: str) -> list[str]:

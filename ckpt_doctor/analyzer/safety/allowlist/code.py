@@ -1,4 +1,4 @@
-"""A plan as Python that runs as it stands. Every name in it was checked to be made of plain identifiers."""
+"""Allowlist entries as Python that runs as it stands. Every name in it was checked to be made of plain identifiers."""
 
 import builtins
 import keyword
@@ -87,42 +87,45 @@ def narrow_getattr(owner, name):
 '''
 
 
-def python_code(plan: Entries, release: Release, file_count: int, *, around_load_of: str | None = None) -> str:
-    """With `around_load_of`, a `with` block that loads that file, if the release has one."""
-    left_out = "\n".join(_left_out(plan))
+def python_code(entries: Entries, release: Release, file_count: int, *, around_load_of: str | None = None) -> str:
+    """The code that registers the entries with torch.
+
+    With `around_load_of` it is a `with` block around the load of that file, if the release has such a block.
+    """
+    left_out = "\n".join(_left_out(entries))
     # No text from a file may stand in the first two lines, where Python takes "coding: ..." for the file's encoding.
     checked = f"# For torch {release.name}, checked only for the {counted(file_count, 'file')} given.\n"
-    if left_out and not plan.allowed:
+    if left_out and not entries.allowed:
         return f"{checked}# All that is needed is left out.\n{left_out}\n"
-    if not plan.allowed:
+    if not entries.allowed:
         return f"# An allowlist adds nothing for these files under torch {release.name}.\n"
-    module = _Module(plan, release)
-    entries = "".join(map(module.entry, sorted(plan.allowed, key=str)))
+    module = _Module(entries, release)
+    listing = "".join(map(module.entry, sorted(entries.allowed, key=str)))
     if around_load_of is not None and release.has_safe_globals_context:
         scope = "It holds for every thread of the process until the block ends."
         load = f'checkpoint = torch.load({around_load_of!a}, map_location="cpu", weights_only=True)'
-        registration = f"with torch.serialization.safe_globals([\n{entries}]):\n    {load}"
+        registration = f"with torch.serialization.safe_globals([\n{listing}]):\n    {load}"
     else:
         scope = "It affects every torch.load in the process."
-        registration = f"torch.serialization.add_safe_globals([\n{entries}])"
+        registration = f"torch.serialization.add_safe_globals([\n{listing}])"
     definitions = module.definitions()
     header = f"{checked}# {scope}\n"
     sections = [header + module.imports(), *definitions, "\n".join(filter(None, [left_out, registration]))]
     return ("\n\n\n" if definitions else "\n\n").join(sections) + "\n"
 
 
-def _left_out(plan: Entries) -> Iterator[str]:
-    for name in sorted(plan.untrusted, key=str):
+def _left_out(entries: Entries) -> Iterator[str]:
+    for name in sorted(entries.untrusted, key=str):
         yield f"# Unknown, so left out. To let the file call it: --trust {quote(str(name))}"
-    for name in sorted(plan.refused, key=str):
-        yield f"# Left out ({plan.refused[name]}): {printable(str(name)[:200])}"
+    for name in sorted(entries.refused, key=str):
+        yield f"# Left out ({entries.refused[name]}): {printable(str(name)[:200])}"
 
 
 class _Module:
     """Gives each global a variable, and gathers the imports and helpers that the entries turn out to need."""
 
-    def __init__(self, plan: Entries, release: Release) -> None:
-        self._plan, self._release = plan, release
+    def __init__(self, entries: Entries, release: Release) -> None:
+        self._entries, self._release = entries, release
         self._variables: dict[Global, str] = {}
         self._taken = set(_RESERVED)
         self._imports: dict[str, list[str]] = {}
@@ -130,11 +133,12 @@ class _Module:
         self._needs_numpy = self._needs_wrapper = False
 
     def entry(self, name: Global) -> str:
-        entry = None if name in self._plan.stand_ins else known(name)
+        """The line of the allowlist for one name."""
+        entry = None if name in self._entries.stand_ins else known(name)
         value = "narrow_getattr" if name == GETATTR else self._value(name)
         remark = f"  # {entry.about}" if entry else ""
         keeps_its_name = entry and name.module.startswith(_KEEP_THEIR_NAMES) and str(name) not in _SUCCESSORS
-        if self._release.has_named_entries and not (keeps_its_name or name in self._plan.stand_ins):
+        if self._release.has_named_entries and not (keeps_its_name or name in self._entries.stand_ins):
             value = f'({value}, "{name}")'
         elif entry and (name == GETATTR or str(name).startswith(_VARY_BY_ENVIRONMENT)):
             self._needs_wrapper = True
@@ -142,15 +146,16 @@ class _Module:
         return f"    {value},{remark}\n"
 
     def definitions(self) -> list[str]:
-        lookups = sorted(self._plan.lookups, key=lambda lookup: str(lookup.result))
+        """The helpers and stand-ins that the entries so far need."""
+        lookups = sorted(self._entries.lookups, key=lambda lookup: str(lookup.result))
         pairs = [f'        ({self._value(lookup.owner)}, "{lookup.attribute}"),' for lookup in lookups]
         for lookup in lookups:
-            if outermost(lookup.owner) in self._plan.stand_ins:
+            if outermost(lookup.owner) in self._entries.stand_ins:
                 result = lookup.result
-                value = self._value(result) if result in self._plan.stand_ins else f'stand_in("{result}")'
+                value = self._value(result) if result in self._entries.stand_ins else f'stand_in("{result}")'
                 self._assignments.append(f"{self._value(lookup.owner)}.{lookup.attribute} = {value}")
         parts = (
-            _STAND_IN if self._plan.stand_ins else "",
+            _STAND_IN if self._entries.stand_ins else "",
             _REGISTERED_AS if self._needs_wrapper else "",
             _NARROW_GETATTR.format(pairs="\n".join(pairs)) if pairs else "",
             "\n".join(self._assignments),
@@ -158,22 +163,24 @@ class _Module:
         return [part.strip() for part in parts if part]
 
     def imports(self) -> str:
-        lines = ["import numpy"] * self._needs_numpy + ["import torch"]
+        lines = ["import numpy", "import torch"] if self._needs_numpy else ["import torch"]
         lines += [f"from {module} import {', '.join(names)}" for module, names in sorted(self._imports.items())]
         return "\n".join(lines)
 
     def _value(self, name: Global) -> str:
-        if name in DTYPE_CODES and name not in self._plan.stand_ins:  # numpy.dtypes came only with numpy 1.25.
+        """The expression that stands for a global in the code."""
+        if name in DTYPE_CODES and name not in self._entries.stand_ins:  # numpy.dtypes came only with numpy 1.25.
             self._needs_numpy = True
             return f'type(numpy.dtype("{DTYPE_CODES[name]}"))'
-        root = name if name in self._plan.stand_ins else outermost(name)
-        source = root if root in self._plan.stand_ins else _source_of(root, self._release)
+        root = name if name in self._entries.stand_ins else outermost(name)
+        source = root if root in self._entries.stand_ins else _source_of(root, self._release)
         if source not in self._variables:
             self._variables[source] = self._define(source)
         return self._variables[source] + name.name[len(root.name) :]
 
     def _define(self, name: Global) -> str:
-        base = self._plan.stand_ins.get(name)
+        """Import a global or make its stand-in, and return the variable that holds it."""
+        base = self._entries.stand_ins.get(name)
         if name.module == "builtins" and not base:
             return name.name
         # Inside a class, Python would mangle a name that starts with two underscores.
@@ -191,6 +198,7 @@ class _Module:
 
 
 def _source_of(name: Global, release: Release) -> Global:
+    """Where today's packages keep what the file calls `name`."""
     if release.has_named_entries and str(name) in _SUCCESSORS:
         return Global(*_SUCCESSORS[str(name)].rsplit(".", 1))
     source = importable(name)

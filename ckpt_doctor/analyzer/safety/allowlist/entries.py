@@ -24,6 +24,8 @@ _LONGEST_NAME = 500
 
 @dataclass
 class Entries:
+    """The names that the files need, sorted by how the code treats them."""
+
     imported: set[Global] = field(default_factory=set)
     stand_ins: dict[Global, str] = field(default_factory=dict)
     """Each with the source text of its base class."""
@@ -39,52 +41,73 @@ class Entries:
 
 
 def choose_entries(files: list[File], judge: Judge, *, stand_ins: bool) -> Entries:
-    cases = {judge.case(file): None for file in files}
-    # The list holds for the whole process, so one file's abuse of a name takes it away from all.
-    dangerous = {name for case in cases for name, use in case.uses.items() if use.risk is Risk.DANGEROUS}
-    untrusted = {name for case in cases for name, use in case.uses.items() if use.risk and not judge.trusts(name, case)}
-    needy = {judge.case(file): needs for file in files if (needs := judge.verdict(file).needs)}
-    plan = Entries()
-    needed = {name for needs in needy.values() for name in needs}
-    for name in sorted(needed, key=lambda name: name == GETATTR):  # It depends on what else is allowed.
-        users = [case for case, needs in needy.items() if name in needs]
+    """Decide for each name that the files need whether it is imported, gets a stand-in or stays out."""
+    dangerous, untrusted = _risky_names(files, judge)
+    needs_by_facts = {}
+    for file in files:
+        if needs := judge.verdict(file).needs:
+            needs_by_facts[judge.facts(file)] = needs
+    entries = Entries()
+    needed = {name for needs in needs_by_facts.values() for name in needs}
+    for name in sorted(needed, key=lambda name: name == GETATTR):  # getattr last: it depends on what else is allowed.
+        users = [facts for facts, needs in needs_by_facts.items() if name in needs]
         is_stranger = str(outermost(name)) in untrusted and not known(name)
         may_stand_in = stand_ins and (is_stranger or not _comes_with_torch(name))
         if str(name) in dangerous or name == LOAD_FROM_BYTES:
-            plan.refused[name] = "dangerous"
+            entries.refused[name] = "dangerous"
         elif not _is_identifier(name):
-            plan.refused[name] = "not a name that Python can import"
+            entries.refused[name] = "not a name that Python can import"
         elif name == GETATTR:
-            _narrow_getattr(plan, users, judge.release, is_trusted=str(name) not in untrusted)
+            _narrow_getattr(entries, users, judge.release, is_trusted=str(name) not in untrusted)
         elif may_stand_in and (base := _base(name, users)):
-            plan.stand_ins[name] = base
+            entries.stand_ins[name] = base
         elif str(name) in untrusted:
-            plan.untrusted.add(name)
+            entries.untrusted.add(name)
         else:
-            plan.imported.add(name)
-    return plan
+            entries.imported.add(name)
+    return entries
 
 
-def _narrow_getattr(plan: Entries, users: list[PickleFacts], release: Release, *, is_trusted: bool) -> None:
-    lookups = {lookup for case in users for lookup in case.assessment.lookups}
-    allowed = plan.allowed
+def _risky_names(files: list[File], judge: Judge) -> tuple[set[str], set[str]]:
+    """The names that are dangerous, and those that are risky and not trusted.
+
+    An allowlist holds for the whole process, so one file's abuse of a name takes it away from all.
+    """
+    dangerous, untrusted = set(), set()
+    for facts in {judge.facts(file) for file in files}:
+        for name, use in facts.uses.items():
+            if use.risk is Risk.DANGEROUS:
+                dangerous.add(name)
+            if use.risk and not judge.trusts(name, facts):
+                untrusted.add(name)
+    return dangerous, untrusted
+
+
+def _narrow_getattr(entries: Entries, users: list[PickleFacts], release: Release, *, is_trusted: bool) -> None:
+    """Allow a getattr that makes only the files' own lookups, if each of them is permitted."""
+    lookups = {lookup for facts in users for lookup in facts.assessment.lookups}
+    allowed = entries.allowed
 
     def is_permitted(lookup: Lookup) -> bool:
         root = outermost(lookup.owner)
-        return root in plan.stand_ins or (
-            (root in allowed or release.allows(str(root))) and (is_trusted or lookup.is_known)
-        )
+        if root in entries.stand_ins:
+            return True
+        is_owner_allowed = root in allowed or release.allows(str(root))
+        return is_owner_allowed and (is_trusted or lookup.is_known)
 
     if not (lookups and all(_is_identifier(lookup.result) for lookup in lookups)):
-        plan.refused[GETATTR] = "it fetches nothing that Python can spell"
+        entries.refused[GETATTR] = "it fetches nothing that Python can spell"
     elif all(map(is_permitted, lookups)):
-        plan.lookups = lookups
+        entries.lookups = lookups
     else:
-        plan.untrusted.add(GETATTR)
+        entries.untrusted.add(GETATTR)
 
 
 def _is_identifier(name: Global) -> bool:
-    """ASCII only: Python folds other letters into it, so that a look-alike of `os` would import the real one."""
+    """Whether the name can be written in an import statement.
+
+    Only ASCII counts: Python folds other letters into it, so that a look-alike of `os` would import the real one.
+    """
     text = str(name)
     parts = text.split(".")
     is_plain = len(text) <= _LONGEST_NAME and text.isascii() and name.module != "__future__"
@@ -98,36 +121,36 @@ def _comes_with_torch(name: Global) -> bool:
 
 def _base(name: Global, users: list[PickleFacts]) -> str | None:
     """What a stand-in must derive from. None if only the real class would do."""
-    if any(name in case.assessment.indispensable for case in users):
+    if any(name in facts.assessment.indispensable for facts in users):
         return None
-    for case in users:
-        if name in case.assessment.tensor_classes:
+    for facts in users:
+        if name in facts.assessment.tensor_classes:
             return "torch.Tensor"
-        if name in case.assessment.bases:
-            return case.assessment.bases[name]
-        if name in case.demands.keyed:
+        if name in facts.assessment.bases:
+            return facts.assessment.bases[name]
+        if name in facts.demands.keyed:
             return "dict"
-        if name in case.demands.appended:
+        if name in facts.demands.appended:
             return "list"
     return "object"
 
 
-def is_covered(file: File, plan: Entries, judge: Judge) -> bool:
-    """Whether the file loads with the plan's code, doing nothing that the user has not agreed to."""
-    case, verdict, allowed = judge.case(file), judge.verdict(file), plan.allowed
+def is_covered(file: File, entries: Entries, judge: Judge) -> bool:
+    """Whether the file loads with the code for `entries`, doing nothing that the user has not agreed to."""
+    facts, verdict, allowed = judge.facts(file), judge.verdict(file), entries.allowed
     return (
         verdict.name in (LOADS, NEEDS_ALLOWLIST)
         and verdict.needs <= allowed
         and all(
-            name in allowed or (use.risk is Risk.UNKNOWN and judge.trusts(str(name), case))
-            for name, use in case.assessment.uses.items()
+            name in allowed or (use.risk is Risk.UNKNOWN and judge.trusts(str(name), facts))
+            for name, use in facts.assessment.uses.items()
             if use.risk
         )
     )
 
 
-def shortfalls(file: File, plan: Entries, judge: Judge) -> Iterator[Finding]:
-    """For a file that is not covered."""
+def shortfalls(file: File, entries: Entries, judge: Judge) -> Iterator[Finding]:
+    """The findings that say why the code does not make this file load."""
     verdict = judge.verdict(file)
     yield from judge.risk_findings(file)
     if file.format in DCP_FORMATS and not file.errors:
@@ -138,6 +161,6 @@ def shortfalls(file: File, plan: Entries, judge: Judge) -> Iterator[Finding]:
     elif verdict.name != NEEDS_ALLOWLIST:
         yield from file.errors
         yield from judge.verdict_findings(file, verdict)
-    elif missing := sorted(map(str, verdict.needs - plan.allowed)):
+    elif missing := sorted(map(str, verdict.needs - entries.allowed)):
         message = f"the code leaves out {listed(missing, 3)}, which it needs"
         yield error(Code.NOT_ALLOWLISTED, file.path, message, rewrite_help(file.path, judge.release))

@@ -24,11 +24,12 @@ class Verification:
 
 
 def refuse_wildcards(
-    plan: Entries, files: list[File], release: Release, trust: Sequence[str], *, stand_ins: bool
+    entries: Entries, files: list[File], release: Release, trust: Sequence[str], *, stand_ins: bool
 ) -> None:
+    """Refuse to really load the files if they would call a name that only a wildcard trusts."""
     by_name = Judge(release, [pattern for pattern in trust if set(pattern).isdisjoint("*?[")])
     strict = choose_entries(files, by_name, stand_ins=stand_ins)
-    if loosely_trusted := (plan.allowed - strict.allowed) | (plan.imported - strict.imported):
+    if loosely_trusted := (entries.allowed - strict.allowed) | (entries.imported - strict.imported):
         message = f"it would let the files call {listed(sorted(map(str, loosely_trusted)))}, trusted only by a wildcard"
         raise refusal(Code.WILDCARD_TRUST, "--verify", message, "give --trust each full name, or use --stand-ins")
 
@@ -36,7 +37,7 @@ def refuse_wildcards(
 def verify_code(
     code: str, files: list[File], release: Release, python: str | None
 ) -> tuple[Verification, list[Finding]]:
-    """`files` are those that the code is promised to load."""
+    """Run the code in a subprocess, then load `files`, which are those that it is promised to load."""
     files = [file for file in files if file.pickles]
     if remote := next((file for file in files if file.source.is_remote), None):
         raise misuse("--verify", f"torch.load cannot open {remote.path}", "download it, then verify the copy")

@@ -45,9 +45,11 @@ class Use:
     """What the files do with one name. At first, only what the name alone tells."""
 
     def __init__(self, name: Global) -> None:
-        danger = None if known(name) else danger_of(name)
-        self.risk = Risk.KNOWN if known(name) else Risk.DANGEROUS if danger else Risk.UNKNOWN
-        self.reason = f"it {danger}" if danger else ""
+        self.risk, self.reason = Risk.KNOWN, ""
+        if not known(name):
+            danger = danger_of(name)
+            self.risk = Risk.DANGEROUS if danger else Risk.UNKNOWN
+            self.reason = f"it {danger}" if danger else ""
         self.implicit = True
         self.where: list[str] = []
 
@@ -66,11 +68,14 @@ class Lookup(NamedTuple):
     def is_known(self) -> bool:
         entry = known(self.owner)
         is_member = self.attribute[:1] != "_" and self.attribute not in _METHODS_OF_ENUMS
-        return known(self.result) is not None or (entry is not None and entry.habit is usage.member and is_member)
+        return known(self.result) is not None or (entry is not None and entry.usage is usage.member and is_member)
 
 
 class Assessment:
-    """`uses` has every name of the pickles, and the classes that their calls return and then give a state."""
+    """Judges every call in a file's pickles.
+
+    `uses` has every name of the pickles, and the classes that their calls return and then give a state.
+    """
 
     def __init__(self, pickles: Iterable[Pickle], release: Release, *, is_nested: bool = False) -> None:
         self.uses: dict[Global, Use] = {}
@@ -104,6 +109,7 @@ class Assessment:
         return self.uses[name]
 
     def _blame(self, name: Global, risk: Risk, reason: str) -> None:
+        """Raise the risk of a name, unless it is as high already."""
         use = self._use(name)
         if risk > use.risk:
             use.risk, use.reason = risk, reason
@@ -141,7 +147,7 @@ class Assessment:
         if entry is None:
             if "." in callee.name and known(outermost(callee)):
                 self._blame(callee, Risk.DANGEROUS, "the file calls a method of its choice")
-        elif not entry.habit(call):
+        elif not entry.usage(call):
             if entry.call_does:
                 self._blame(callee, Risk.DANGEROUS, f"called as the file does, it {entry.call_does}")
             else:
@@ -164,7 +170,7 @@ class Assessment:
             self._blame(GETATTR, Risk.DANGEROUS if danger else Risk.UNKNOWN, reason)
 
     def _judge_from_type(self, callee: Global, call: Call) -> None:
-        """It calls its first argument, and torch does not check that call."""
+        """Judge the call that `_rebuild_from_type` makes of its first argument, which torch does not check."""
         match call.args:
             case (function, kind, args, _) if (name := named(function)) not in FROM_TYPE:
                 self._judge_call(Call("REDUCE", function, args))
@@ -178,7 +184,10 @@ class Assessment:
                 self._blame(callee, Risk.DANGEROUS, "the file hides what it is made to call")
 
     def _judge_carried(self, carrier: Global, node: Node, *, is_loaded: bool) -> None:
-        """A checkpoint inside the pickle, which `_load_from_bytes` loads at once and others later, unrestricted."""
+        """Judge a checkpoint that the pickle carries as bytes.
+
+        `_load_from_bytes` loads it at once and other code may load it later, both without restrictions.
+        """
         content = node.args[0] if type(node) is Call and type(node.args) is tuple and node.args else node
         if (id(content), is_loaded) in self._carried:
             return
@@ -198,6 +207,7 @@ class Assessment:
                 self.uses[name].implicit, self.uses[name].where = False, [f"(inside {carrier.name})"]
 
     def _locate(self, pickle: Pickle, unusual: list[Call]) -> None:
+        """Record where each name sits, and blame those that can do harm and are passed on as values."""
         places = find_places(pickle, unusual)
         for name, where in places.where.items():
             if name in self.uses and not self.uses[name].where:

@@ -35,7 +35,7 @@ class Places:
 
 
 def find_places(pickle: Pickle, unusual: list[Call]) -> Places:
-    """Breadth first, so that the shortest paths are the ones reported."""
+    """Find the dotted paths of each global. The search is breadth first, so that the shortest are reported."""
     places = Places()
     seen = set(map(id, pickle.calls)).difference(map(id, unusual))  # Plain tensors hold nothing.
     dropped = chain(unusual, (tampering.values for tampering in pickle.tamperings))

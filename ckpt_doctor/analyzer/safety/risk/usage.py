@@ -1,4 +1,4 @@
-"""The ways in which classes are normally pickled. Each habit tells whether one call keeps to it."""
+"""The ways in which classes are normally pickled. Each function tells whether one call keeps to its way."""
 
 from collections.abc import Callable
 from math import prod
@@ -8,7 +8,7 @@ from ckpt_doctor.core.tensors.recipes import is_shape
 from ckpt_doctor.core.values.torch_constants import is_layout
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node
 
-Habit = Callable[[Call], bool]
+Usage = Callable[[Call], bool]
 _MOST_ARGUMENTS = 256
 _ENCODE = Global("_codecs", "encode")
 _DTYPE = Global("numpy", "dtype")
@@ -22,7 +22,10 @@ def _is_scalar(node: Node) -> bool:
 
 
 def _only(call: Call, *, state: bool = False, entries: bool = False, elements: bool = False) -> bool:
-    """A second state is never normal: the first could have replaced `__setstate__`."""
+    """Whether a call has plain arguments, and its result gets no more than the named kinds of content.
+
+    A second state is never normal: the first could have replaced `__setstate__`.
+    """
     return (
         type(call.args) is tuple
         and len(call.args) <= _MOST_ARGUMENTS
@@ -34,6 +37,7 @@ def _only(call: Call, *, state: bool = False, entries: bool = False, elements: b
 
 
 def mentioned(call: Call) -> bool:
+    """Only named, so that no call of it is normal."""
     return False
 
 
@@ -71,7 +75,7 @@ def container(call: Call) -> bool:
 
 
 def ordered_dict(call: Call) -> bool:
-    """Python 2 gave it a list of pairs."""
+    """Made empty and then filled, or, as Python 2 did, given a list of pairs."""
     if not _only(call, state=True, entries=True) or any(type(state) is not Mapping for state in call.states or ()):
         return False
     match call.args:
@@ -89,7 +93,7 @@ def deque(call: Call) -> bool:
 
 
 def byte_string(call: Call) -> bool:
-    """Never a number, which would be a size to allocate."""
+    """Made empty, or from text or bytes. A number would be a size to allocate."""
     if not literal(call):
         return False
     match call.args:
@@ -147,7 +151,10 @@ def layout(call: Call) -> bool:
 
 
 def _is_tensor(node: Node) -> bool:
-    """torch calls its methods. On an object whose attributes the file sets, those could be any function."""
+    """Whether a node can be a tensor.
+
+    torch calls its methods. On an object whose attributes the file sets, those could be any function.
+    """
     if type(node) is not Call:
         return False
     kind = result_class(node)
@@ -177,19 +184,22 @@ def tensor(call: Call) -> bool:
 
 
 def parameter(call: Call) -> bool:
-    """A lazy layer's parameter is given only `requires_grad`."""
+    """Made from a tensor or, in a lazy layer, from `requires_grad` alone."""
     return built(call) and all(isinstance(data, int) or _is_tensor(data) for data in call.args[:1])
 
 
 def random_generator(call: Call) -> bool:
-    """numpy calls the second argument, if there is one, with the first."""
+    """Made with no second argument but numpy's own constructor, since numpy calls that argument."""
     return built(call) and all(
         (maker := named(arg)) is not None and maker.name == "__bit_generator_ctor" for arg in call.args[1:]
     )
 
 
 def _dtype_state(node: Node) -> tuple[str, tuple[Node, ...]] | None:
-    """The third argument asks for a copy. Without it, the state would change the dtype that the process shares."""
+    """The code and state of a numpy dtype that is pickled as usual, else None.
+
+    The third argument asks for a copy. Without it, the state would change the dtype that the process shares.
+    """
     if type(node) is Call and named(node.callee) == _DTYPE and _only(node, state=True):
         match node.args, node.states:
             case (str(code), _, 1), [(_, _, _, _, _, int(), int(), int(), *_) as state] if dtype_class(code):
@@ -198,7 +208,10 @@ def _dtype_state(node: Node) -> tuple[str, tuple[Node, ...]] | None:
 
 
 def numpy_dtype(call: Call) -> bool:
-    """numpy believes a pickled dtype's flags, size and offsets, so a forged one reads and writes any memory."""
+    """A dtype whose flags, size and offsets agree with its code.
+
+    numpy believes a pickled dtype's flags, size and offsets, so a forged one reads and writes any memory.
+    """
     if (described := _dtype_state(call)) is None:
         return False
     code, (_, _, subarray, _, fields, size, _, flags) = described

@@ -8,7 +8,7 @@ from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, Pickle
 
 
 class Demands:
-    """A class of None stands for the result of a function, which the file does not reveal."""
+    """The opcodes and names of a file's pickles, and the classes that they create, give a state or fill with items."""
 
     def __init__(self, pickles: Iterable[Pickle]) -> None:
         self.opcodes: set[int] = set()
@@ -50,7 +50,10 @@ class Demands:
                 self._filled(call, callee)
 
     def _computed(self, callee: Node) -> None:
-        """No allowlist can hold an object that the file makes. A function, though, may return an allowed one."""
+        """Record a call of something that is no global.
+
+        No allowlist can hold an object that the file makes. A function, though, may return an allowed one.
+        """
         is_result = type(callee) is Call and not attribute_lookup(callee) and result_class(callee) is None
         if is_result and (function := named(callee.callee)):
             self.calls_results_of.add(function)
@@ -58,6 +61,7 @@ class Demands:
             self.calls_data = True
 
     def _filled(self, call: Call, callee: Global) -> None:
+        """Record a call whose result is then given a state or items."""
         kind = result_class(call)
         if kind is None:
             parts = {"states": call.states, "entries": call.entries, "elements": call.elements}

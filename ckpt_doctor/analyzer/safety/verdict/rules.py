@@ -3,6 +3,7 @@
 import pickle as op
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from ckpt_doctor.analyzer.safety.aliases import is_python2_spelling
@@ -50,17 +51,17 @@ class Verdict(NamedTuple):
 
 
 def verdict_of(format: str, demands: Demands, release: Release) -> Verdict:
-    """For an intact file. What surely fails outweighs what cannot be known."""
+    """The verdict on an intact file. What surely fails outweighs what cannot be known."""
     if format in ("torchscript", "torch-tar") and release.opens_tar_and_torchscript:
         return Verdict(UNDETERMINED, f"torch {release.name} loads this format outside its restrictions")
     needs = _needs(demands, release)
-    obstacles = (
+    obstacles = chain(
         _in_container(format, demands, release),
         _in_opcodes(demands),
         _in_names(demands, needs, release),
         _in_objects(demands, release),
     )
-    if obstacle := next((reason for found in obstacles for reason in found), None):
+    if obstacle := next(obstacles, None):
         return Verdict(NEEDS_REWRITE, obstacle)
     if doubt := next(_doubts(demands, release), None):
         return Verdict(UNDETERMINED, doubt)
@@ -68,6 +69,7 @@ def verdict_of(format: str, demands: Demands, release: Release) -> Verdict:
 
 
 def _needs(demands: Demands, release: Release) -> frozenset[Global]:
+    """The names that an allowlist must hold."""
     # The old tensor types, such as torch.FloatTensor, make a plain Tensor.
     built = {kind for kind in demands.built if not (kind.name.endswith("Tensor") and str(kind) in release.defaults)}
     made = (demands.created - {_PARAMETER}) | (built - {TENSOR, _PARAMETER, ORDERED_DICT})
@@ -119,7 +121,10 @@ def _in_names(demands: Demands, needs: frozenset[Global], release: Release) -> I
 
 
 def _came_later(name: str, release: Release) -> bool:
-    """torch allows its own dtypes and helpers from the release that brings them, but for a few."""
+    """Whether a name of torch's does not exist yet in this release.
+
+    With a few exceptions, torch allows its own dtypes and helpers from the release that brings them.
+    """
     if not name.startswith("torch.") or re.fullmatch(_OLDER_THAN_THEIR_ENTRY, name):
         return False
     first = next((each for each in RELEASES if each.allows(name)), release)
@@ -136,7 +141,7 @@ def _in_objects(demands: Demands, release: Release) -> Iterator[str]:
     if not release.sets_items_of_anything:
         for name in _sorted(demands.keyed - _MAPPINGS):
             yield f"it holds a {name} with items, and torch fills only dict, OrderedDict and Counter"
-    lists = {kind for kind in demands.appended if release.appends_to_list_subclasses and kind != _DEQUE}
+    lists = demands.appended.keys() - {_DEQUE} if release.appends_to_list_subclasses else set()
     for name in _sorted(demands.appended.keys() - lists - {_LIST}):
         yield f"it holds a {name} with items, and torch appends only to a list"
     if not release.sets_slots:
@@ -145,6 +150,7 @@ def _in_objects(demands: Demands, release: Release) -> Iterator[str]:
 
 
 def _doubts(demands: Demands, release: Release) -> Iterator[str]:
+    """The reasons why only a real load would tell."""
     unchecked = {"entries"} if release.sets_items_of_anything else set()
     for name in _sorted({function for function, parts in demands.fills_results_of.items() if parts - unchecked}):
         yield f"it fills in what {name} returns, and the file does not say what class that is"

@@ -10,8 +10,10 @@ SPARSE = Global("torch._utils", "_rebuild_sparse_tensor")
 
 
 def has_stray_indices(file: File) -> bool:
+    """Whether some sparse tensor of the file has an index outside its shape."""
     budget = file.source.size  # Views could have the same bytes read without end.
-    for tensor in {id(value): value for _, value in walk(file.root) if isinstance(value, SpecialTensor)}.values():
+    special = dict.fromkeys(value for _, value in walk(file.root) if isinstance(value, SpecialTensor))
+    for tensor in special:
         indices, bounds = _indices(tensor)
         if indices is None or not 0 < indices.nbytes <= budget:
             continue

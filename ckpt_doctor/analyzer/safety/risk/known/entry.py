@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ckpt_doctor.analyzer.safety.risk.usage import Habit
+from ckpt_doctor.analyzer.safety.risk.usage import Usage
 
 
 class Known(NamedTuple):
     about: str
-    habit: Habit
+    usage: Usage
     names: str
     """Words. One that ends in a colon is a module, or several joined by `|`, and the words after it are in it."""
     call_does: str = ""
-    """The harm that a call outside the habit can do. Such a name must not be handed around as a value either."""
+    """The harm that a call outside that usage can do. Such a name must not be handed around as a value either."""
 
     def members(self) -> Iterator[tuple[str, str]]:
         modules: list[str] = []
