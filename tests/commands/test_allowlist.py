@@ -250,10 +250,32 @@ def test_verify_reports_a_missing_module(tmp_path):
     assert "No module named 'absent'" in result.findings[0].message
 
 
+def test_a_file_whose_class_is_left_out_is_not_allowlisted(tmp_path):
+    path = saved(Net(), tmp_path / "in.pt")
+
+    result = allowlist(path, torch="2.13")
+
+    (finding,) = [finding for finding in result.findings if finding.code == "not-allowlisted"]
+    assert (finding.path, finding.severity) == (str(path), "error")
+    assert NET in finding.message
+    with pytest.raises(pickle.UnpicklingError):
+        real_torch.load_after(result.code, path)
+    assert allowlist(path, torch="2.13", trust=NET).findings == []
+
+
+def test_the_files_of_a_distributed_checkpoint_are_not_allowlisted():
+    result = allowlist(target("dcp-fsdp2-w3"), torch="2.13")
+
+    blamed = {finding.path for finding in result.findings if finding.code == "not-allowlisted"}
+    assert not result.complete
+    assert blamed == {str(path) for path in target("dcp-fsdp2-w3").iterdir()}
+
+
 def test_verify_refuses_wildcard_trust_and_a_python_that_is_none(tmp_path):
     path = saved(Net(), tmp_path / "in.pt")
 
-    with pytest.raises(CheckpointError, match="trusted only by a wildcard"):
+    with pytest.raises(CheckpointError, match="trusted only by a wildcard") as refused:
         allowlist(path, torch="2.13", trust="tests.*", verify=True)
+    assert refused.value.finding.code == "wildcard-trust"
     with pytest.raises(CheckpointError, match="cannot be run"):
         allowlist(path, torch="2.13", trust=NET, verify=True, python=tmp_path / "absent")

@@ -1,5 +1,6 @@
 """Every bundled checkpoint, as saved and after each kind of damage, against the live model's hashes."""
 
+import json
 import random
 import resource
 
@@ -40,14 +41,21 @@ def test_a_checkpoint_gives_the_live_models_weights(case, tmp_path):
     else:
         assert report.errors == []
     assert {checkpoint.step for checkpoint in report.checkpoints} >= {truth["global_step"]}
-    assert_converts(target(case), truth, tmp_path, may_refuse=truth.get("may_refuse"))
+    if "refused" in truth:
+        with pytest.raises(CheckpointError) as refused:
+            convert(target(case), output=tmp_path / "out")
+        assert refused.value.finding.code == truth["refused"]
+        assert truth["refused"] in {finding.code for finding in report.findings}
+        assert list(tmp_path.iterdir()) == []
+    else:
+        assert_converts(target(case), truth, tmp_path, may_refuse=False)
     assert contents(FIXTURES / case) == before
 
 
 @pytest.mark.parametrize(("change", "fields"), faults.CHANGES, ids=[change.__name__ for change, _ in faults.CHANGES])
 def test_damage_is_named_and_untidiness_changes_nothing(change, fields, tmp_path):
     damage, tried = fields.get("damage"), 0
-    intact = [case for case in CASES if not expected(case).keys() & {"damage", "may_refuse"}]
+    intact = [case for case in CASES if not expected(case).keys() & {"damage", "refused"}]
     for case in random.Random(change.__name__).sample(intact, len(intact)):
         path = copy_of(case, tmp_path)
         try:
@@ -75,10 +83,17 @@ def test_a_file_past_a_limit_is_refused_within_two_gigabytes(make, codes, suffix
     path = tmp_path / f"model{suffix}"
     make(path)
 
-    scanned = doctor("scan", path, "--deep", preexec_fn=cap)
-    refused = doctor("convert", path, "-o", tmp_path / "out", preexec_fn=cap)
+    scanned = doctor("scan", path, "--deep", "--json", preexec_fn=cap)
+    refused = doctor("convert", path, "-o", tmp_path / "out", "--json", preexec_fn=cap)
 
-    assert not codes or any(f"error[{code}]" in scanned.stdout for code in codes)
+    found = {finding["code"] for finding in json.loads(scanned.stdout)["findings"] if finding["severity"] == "error"}
+    (refusal,) = json.loads(refused.stdout)["findings"]
+    if codes:
+        assert scanned.returncode == 1
+        assert found & set(codes)
+        assert refusal["code"] in codes
+    else:
+        assert (scanned.returncode, found, refusal["code"]) == (0, set(), "no-weights")
     assert refused.returncode == 1
     assert "memory" not in scanned.stderr + refused.stderr
     assert list(tmp_path.iterdir()) == [path]

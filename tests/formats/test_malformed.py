@@ -89,6 +89,24 @@ def test_a_strange_value_gives_a_result_or_a_refusal(tmp_path, case, pattern):
     assert len(outcomes) > 1
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_each_fuzzing_harness_takes_its_seeds(target):
-    assert [TARGETS[target](seed) for seed in seeds(target)]
+@pytest.mark.parametrize("target", sorted(TARGETS.keys() - {"log"}))
+def test_each_fuzzing_harness_gets_its_seeds_as_far_as_a_conversion(target, monkeypatch):
+    """A harness whose input is refused at the door would fuzz nothing behind it."""
+    real_convert, results = ckpt_doctor.convert, []
+    monkeypatch.setattr(ckpt_doctor, "convert", lambda *args, **flags: results.append(real_convert(*args, **flags)))
+
+    for seed in seeds(target):
+        TARGETS[target](seed)
+
+    assert any(result.tensors for result in results)
+
+
+def test_the_fuzzing_harness_for_logs_gets_its_seeds_past_the_parser(monkeypatch):
+    real_repair, reports = ckpt_doctor.repair, []
+    monkeypatch.setattr(ckpt_doctor, "repair", lambda *args, **flags: reports.append(real_repair(*args, **flags)))
+    logs = list(seeds("log"))
+
+    for seed in [b"no log", *logs]:
+        TARGETS["log"](seed)
+
+    assert len(reports) == len(logs) > 0

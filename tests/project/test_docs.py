@@ -10,6 +10,7 @@ from ckpt_doctor.core.limits import DEFAULTS
 
 PROJECT = Path(__file__).parents[2]
 PAGES = {path: path.read_text() for path in [PROJECT / "README.md", *PROJECT.glob("docs/*.md")]}
+FLAGS_OF_EVERY_COMMAND = {"--json", "--limit"}  # commands.md describes them once.
 
 
 def test_findings_md_has_exactly_the_codes_of_the_source():
@@ -22,15 +23,36 @@ def test_limits_md_has_the_defaults():
     assert {name: int(value.replace(",", "")) for name, value in rows} == DEFAULTS
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_every_flag_is_documented_and_every_documented_flag_exists(name):
-    command, text = main.get_command(click.Context(main), name), "\n".join(PAGES.values())
-    options = [parameter.opts for parameter in command.params if isinstance(parameter, click.Option)]
-    examples = re.findall(rf"(?:ckpt-doctor |`){name} ([^`\n#|]*)", text)
-    used = {flag for example in examples for flag in re.findall(r"(?<!\S)--[a-z-]+", example)}
+def spellings_of_flags(name):
+    command = main.get_command(click.Context(main), name)
+    return [parameter.opts for parameter in command.params if isinstance(parameter, click.Option)]
 
-    assert [spellings for spellings in options if not any(f"`{s}" in text or f" {s}" in text for s in spellings)] == []
-    assert used <= {"--help", *(spelling for spellings in options for spelling in spellings)}
+
+def reference_of(name):
+    """The sections whose heading starts with the command's name, each with its subsections."""
+    sections = []
+    for text in PAGES.values():
+        text = re.sub(r"^```.*?^```", lambda block: block[0].replace("\n#", "\n #"), text, flags=re.M | re.S)
+        for heading in re.finditer(rf"^(#+) `?{name}\b", text, re.MULTILINE | re.IGNORECASE):
+            rest = text[heading.end() :]
+            sections.append(re.split(rf"^#{{1,{len(heading[1])}}} ", rest, flags=re.MULTILINE)[0])
+    return "\n".join(sections)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_flag_is_documented_in_the_section_of_its_command(name):
+    documented = {*re.findall(r"(?<![\w-])--?[a-z][a-z-]*", reference_of(name)), *FLAGS_OF_EVERY_COMMAND}
+
+    assert [spellings for spellings in spellings_of_flags(name) if documented.isdisjoint(spellings)] == []
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_flag_in_an_example_exists(name):
+    examples = re.findall(rf"(?:ckpt-doctor |`){name} ([^`\n#|]*)", "\n".join(PAGES.values()))
+    used = {flag for example in examples for flag in re.findall(r"(?<!\S)--[a-z-]+", example)}
+    existing = {spelling for spellings in spellings_of_flags(name) for spelling in spellings}
+
+    assert used | FLAGS_OF_EVERY_COMMAND <= {"--help", *existing}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)

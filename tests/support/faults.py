@@ -357,6 +357,8 @@ def hub_cache_symlinks(root):
 
 
 def made(*codes, suffix=".pt"):
+    """Register a file that must get one of these codes. With none, it is sound and must be found to hold no weights."""
+
     def register(function):
         FILES.append((function, list(codes), suffix))
         return function
@@ -412,7 +414,7 @@ def memo_index_of_two_billion(path):
     torch_zip(path, b"}r" + struct.pack("<I", 2**31 - 1))
 
 
-@made()
+@made("over-limit")
 def one_float_viewed_as_a_terabyte(path):
     torch_zip(path, one_tensor(size=1 << 38, stride=0))
 

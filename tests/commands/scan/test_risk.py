@@ -332,3 +332,36 @@ def test_the_table_spells_the_installed_classes_as_a_pickle_would():
     for module, name in (member for entry in ENTRIES for member in entry.members()):
         if module.startswith(packages) and name not in older and "." not in name and module != "peft.tuners.lora":
             assert getattr(importlib.import_module(module), name).__module__ == module, name
+
+
+@pytest.mark.parametrize("ending", [pickle.STOP, b""], ids=["whole", "broken off"])
+def test_a_pickle_that_follows_a_plain_one_is_judged_too(tmp_path, ending):
+    marker, path = tmp_path / "marker", tmp_path / "in.pkl"
+    path.write_bytes(pickle.dumps({"step": 1}, 2) + pickle.dumps([], 2) + pickle.dumps(shell(marker), 2)[:-1] + ending)
+
+    report = scan(path)
+
+    assert risks(report)["posix.system"] == "dangerous"
+    assert "dangerous-global" in {finding.code for finding in report.errors}
+    assert not marker.exists()
+    # The trick is real.
+    with path.open("rb") as file, contextlib.suppress(EOFError):
+        for _ in range(3):
+            pickle.load(file)
+    assert marker.exists()
+
+
+def test_raw_bytes_after_a_plain_pickle_are_no_error(tmp_path):
+    path = tmp_path / "in.pkl"
+    path.write_bytes(pickle.dumps({"step": 1}, 2) + np.full(8, -1.5).tobytes())
+
+    assert scan(path).errors == []
+
+
+def test_more_plain_pickles_than_are_examined_do_not_pass_as_harmless(tmp_path):
+    path = tmp_path / "in.pkl"
+    path.write_bytes(pickle.dumps({"step": 1}, 2) * 2000 + pickle.dumps(shell(tmp_path / "marker"), 2))
+
+    report = scan(path)
+
+    assert [finding.code for finding in report.errors] == ["undetermined"]
