@@ -1,60 +1,74 @@
 """Everything that a scan finds under some paths, but for the verdicts on pickles."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from ckpt_doctor.analyzer.checks.damage import with_damage
+from ckpt_doctor.analyzer.checks.format_entry import check_format_entry
 from ckpt_doctor.analyzer.checks.latest_file import check_latest
 from ckpt_doctor.analyzer.checks.secrets import check_secrets
 from ckpt_doctor.analyzer.checks.trainer import check_trainer_folder
 from ckpt_doctor.analyzer.checks.zip_headers import check_zip_headers
 from ckpt_doctor.analyzer.choice import nothing_to_examine
-from ckpt_doctor.analyzer.consistency import load_checked
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, UsageError, error, warning
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.multi_node import join_nodes
+from ckpt_doctor.loaders.discovery.registry import HUB_SHARDS, SINGLE_FILE
 from ckpt_doctor.loaders.discovery.survey import Candidate, Survey, survey
 from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
-from ckpt_doctor.loaders.layouts.registry import load_files
+from ckpt_doctor.loaders.layouts.loading import load_checked, load_files
+from ckpt_doctor.loaders.layouts.weights import Reason
 
 
-@dataclass
+@dataclass(frozen=True)
 class Examination:
-    surveys: list[Survey] = field(default_factory=list)
-    checkpoints: list[Checkpoint] = field(default_factory=list)
-    files: list[File] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
+    surveys: list[Survey]
+    checkpoints: list[Checkpoint]
+    """Those that hold weights, or would if they were whole."""
+    files: list[File]
+    findings: list[Finding]
+
+
+class _Loaded(NamedTuple):
+    """What one candidate turned out to be."""
+
+    files: list[File]
+    checkpoint: Checkpoint | None = None
+    findings: Sequence[Finding] = ()
 
 
 def examine(paths: list[str], files: FileCache, *, deep: bool = False, progress: Progress | None = None) -> Examination:
-    found = Examination()
-    for path in dict.fromkeys(paths):
-        try:
-            found.surveys.append(survey(path))
-        except UsageError:
-            raise
-        except CheckpointError as failure:
-            found.findings.append(failure.finding)
-    join_nodes(found.surveys)
-    members = _load_candidates(found, files)
-    for each in found.surveys:
-        inside = [file for candidate in each.candidates for file in _asked_for(each, members[candidate])]
-        found.files += inside
-        findings = [*each.findings, *_check_folders(each, files)]
-        found.findings += findings if inside or findings else [nothing_to_examine(each.path)]
-    found.files = list({file.path: file for file in found.files}.values())
-    _check_files(found)
-    if deep:
-        from ckpt_doctor.analyzer.checks.deep import check_deeply
+    """Load and check all that lies under the paths. A path that cannot be reached becomes a finding."""
+    surveys, findings = _survey_all(paths)
+    candidates = list(dict.fromkeys(candidate for each in surveys for candidate in each.candidates))
+    files.load_all(source for each in candidates if each.layout is SINGLE_FILE for source in each.sources.values())
+    loaded = {candidate: _load(candidate, candidates, files) for candidate in candidates}
+    findings += [finding for each in loaded.values() for finding in each.findings]
 
-        with_weights = {file for checkpoint in found.checkpoints for file in checkpoint.files}
-        state_files = [file for file in found.files if file not in with_weights and file.pickles]
-        found.findings += check_deeply(found.files, found.checkpoints, state_files, progress)
-    found.findings = list(dict.fromkeys(found.findings))
-    return found
+    by_path: dict[str, File] = {}
+    for each in surveys:
+        inside = [file for candidate in each.candidates for file in _asked_for(each, loaded[candidate].files)]
+        by_path |= {file.path: file for file in inside}
+        about_folders = [*each.findings, *_check_folders(each, files)]
+        findings += about_folders if inside or about_folders else [nothing_to_examine(each.path)]
+    examined, checkpoints = list(by_path.values()), _distinct_checkpoints(loaded)
+
+    for file in examined:
+        findings += [*file.findings, *check_format_entry(file)]
+    findings += check_secrets(*examined)
+    damage = [found for file in examined for found in check_zip_headers(file)]
+    if deep:
+        from ckpt_doctor.analyzer.checks.deep import check_deeply  # It brings numpy.
+
+        damage += check_deeply(examined, checkpoints, progress)
+    findings += [each.finding for each in damage]
+    checkpoints = [with_damage(checkpoint, damage) for checkpoint in checkpoints]
+    return Examination(surveys, checkpoints, examined, list(dict.fromkeys(findings)))
 
 
 def files_at(paths: list[str], files: FileCache) -> list[File]:
@@ -69,40 +83,57 @@ def files_at(paths: list[str], files: FileCache) -> list[File]:
 
 
 def _asked_for(found: Survey, members: list[File]) -> list[File]:
-    """One rank's file is checked with its whole set, but only it is listed."""
+    """The files to list. One rank's file is checked with its whole set, but only it is listed."""
     if found.file is None or found.file.name.endswith(".json"):
         return members
     return [file for file in members if file.path == found.file.path] or members
 
 
-def _load_candidates(found: Examination, files: FileCache) -> dict[Candidate, list[File]]:
-    candidates = dict.fromkeys(candidate for each in found.surveys for candidate in each.candidates)
-    files.load_all(source for c in candidates if c.layout == "file" for source in c.sources.values())
-    members: dict[Candidate, list[File]] = {}
-    for candidate in candidates:
-        if candidate.layout in ("file", "trainer-state"):
-            members[candidate] = load_files(candidate, files)
-            if candidate.is_training_state or not members[candidate] or members[candidate][0].format == "unknown":
-                continue
-        checkpoint = load_checked(candidate, files, WeightChoice())
-        members[candidate] = checkpoint.files
-        if _is_spare_index(candidate, checkpoint, candidates):
-            message = "none of its shards is here, but the folder has the model in another form"
-            help = "nothing needs it unless that form is asked for: delete it, or download its shards"
-            found.findings.append(warning(Code.MISSING_FILE, checkpoint.files[0].path, message, help))
-            continue
-        found.findings += checkpoint.faults + checkpoint.findings
-        holds_none = checkpoint.undecided and checkpoint.undecided.code == Code.NO_WEIGHTS and not checkpoint.faults
-        is_listed = any(other.path == checkpoint.path for other in found.checkpoints if candidate.layout == "file")
-        if not (holds_none or candidate.is_training_state or is_listed):
-            found.checkpoints.append(checkpoint)
-    return members
+def _survey_all(paths: list[str]) -> tuple[list[Survey], list[Finding]]:
+    """The surveys with their nodes joined, and why the other paths have none."""
+    surveys, findings = [], []
+    for path in dict.fromkeys(paths):
+        try:
+            surveys.append(survey(path))
+        except UsageError:
+            raise
+        except CheckpointError as failure:
+            findings.append(failure.finding)
+    join_nodes(surveys)
+    return surveys, findings
+
+
+def _load(candidate: Candidate, candidates: list[Candidate], files: FileCache) -> _Loaded:
+    if candidate.layout is SINGLE_FILE or not candidate.layout.holds_weights:
+        members = load_files(candidate, files)
+        if candidate.is_training_state or not members or members[0].format == FileFormat.UNKNOWN:
+            return _Loaded(members)
+    checkpoint = load_checked(candidate, files, WeightChoice())
+    members = list(checkpoint.files)
+    if _is_spare_index(candidate, checkpoint, candidates):
+        message = "none of its shards is here, but the folder has the model in another form"
+        help = "nothing needs it unless that form is asked for: delete it, or download its shards"
+        return _Loaded(members, findings=[warning(Code.MISSING_FILE, members[0].path, message, help)])
+    holds_none = candidate.is_training_state or checkpoint.lacks_weights(Reason.NONE)
+    return _Loaded(members, None if holds_none else checkpoint, [*checkpoint.faults, *checkpoint.findings])
+
+
+def _distinct_checkpoints(loaded: dict[Candidate, _Loaded]) -> list[Checkpoint]:
+    """A file that two of the paths lead to counts once."""
+    distinct: dict[object, Checkpoint] = {}
+    for candidate, (_, checkpoint, _) in loaded.items():
+        if checkpoint is not None:
+            distinct.setdefault(checkpoint.path if candidate.layout is SINGLE_FILE else candidate, checkpoint)
+    return list(distinct.values())
 
 
 def _is_spare_index(candidate: Candidate, checkpoint: Checkpoint, candidates: Iterable[Candidate]) -> bool:
-    """Downloading only *.json and *.safetensors of a repository leaves the index of its .bin shards."""
-    is_alone = candidate.layout == "hub-shards" and len(candidate.sources) == 1
-    if not is_alone or checkpoint.files[0].format != "shard-index" or checkpoint.files[0].errors:
+    """Whether it is an index without shards, beside the same model in safetensors.
+
+    Downloading only *.json and *.safetensors of a repository leaves the index of its .bin shards.
+    """
+    is_alone = candidate.layout is HUB_SHARDS and len(candidate.sources) == 1
+    if not is_alone or checkpoint.files[0].format != FileFormat.SHARD_INDEX or checkpoint.files[0].errors:
         return False
     return any(
         other.folders == candidate.folders
@@ -115,20 +146,8 @@ def _is_spare_index(candidate: Candidate, checkpoint: Checkpoint, candidates: It
     )
 
 
-def _check_files(found: Examination) -> None:
-    secrets: dict[tuple[int, ...], list[Finding]] = {}
-    for file in found.files:
-        file.findings += check_zip_headers(file)
-        found.findings += file.findings
-        if file.pickles:
-            pickles = tuple(map(id, file.pickles))
-            if pickles not in secrets:
-                secrets[pickles] = list(check_secrets(file))
-            found.findings += [replace(finding, path=file.path) for finding in secrets[pickles]]
-
-
 def _check_folders(found: Survey, files: FileCache) -> Iterator[Finding]:
-    tags = {folder: c for c in found.candidates if c.layout == "deepspeed" for folder in c.folders}
+    tags = {folder: c for c in found.candidates if c.layout.has_tags for folder in c.folders}
     for folder in found.folders:
         inside = {name: tags[child] for name, child in folder.folders.items() if child in tags}
         # Of several nodes, only rank 0's has `latest` and Trainer's files.
@@ -136,7 +155,7 @@ def _check_folders(found: Survey, files: FileCache) -> Iterator[Finding]:
             yield from check_latest(folder, list(inside))
             yield from check_trainer_folder(folder, files)
     for candidate in found.candidates:
-        if candidate.layout == "hub-shards" and names.MODEL_FILE.fullmatch(name := candidate.model_name):
+        if candidate.layout is HUB_SHARDS and names.MODEL_FILE.fullmatch(name := candidate.model_name):
             single = candidate.folders[0].files.get(name)
             if single and name not in candidate.sources:
                 message = "it lies beside shards or an index of the same name, and from_pretrained takes it silently"

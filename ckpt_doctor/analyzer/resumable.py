@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 from ckpt_doctor.analyzer.checks.trainer import missing_for_resume
 from ckpt_doctor.analyzer.examination import Examination, examine
-from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import CheckpointError, Severity
+from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.folders import Folder
-from ckpt_doctor.core.values.tree import key_text
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.registry import set_of
 from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.layouts.state_dicts import is_training_state
+from ckpt_doctor.loaders.layouts.optimizer_state import has_optimizer_state
 from ckpt_doctor.loaders.trainer.folder import TrainerFolder, checkpoints_in
 
 _NO_OPTIMIZER = "it holds no optimizer state"
@@ -50,17 +49,17 @@ def _newest_first(run: Folder, files: FileCache) -> Iterator[_Judged]:
     paths += [
         file.path
         for name, file in run.files.items()
-        if names.CHECKPOINT_FILE.fullmatch(name) and not (names.is_ignored_file(name) or names.group_of(name))
+        if names.CHECKPOINT_FILE.fullmatch(name) and not (names.is_ignored_file(name) or set_of(name))
     ]
     judged = [each for path in paths if (each := _judge_other(path, files))]
     return iter(sorted(judged, key=lambda each: (each.step or 0, each.path), reverse=True))
 
 
 def _damage(examination: Examination) -> str:
+    """The first finding that spoils the save, in words. Empty if there is none."""
     for finding in examination.findings:
-        if finding.severity is Severity.ERROR or finding.code == Code.UNFINISHED_SAVE:
-            name = finding.path.rpartition("/")[2]
-            return finding.message if name in finding.message else f"{name}: {finding.message}"
+        if finding.spoils_save:
+            return f"{finding.path.rpartition('/')[2]}: {finding.message}"
     return ""
 
 
@@ -92,15 +91,8 @@ def _judge_other(path: str, files: FileCache) -> _Judged | None:
     steps = steps or [int(number) for number in re.findall("[0-9]{1,18}", path.rpartition("/")[2])[-1:]]
     if not examination.files or not steps or names.STATE_FILE.fullmatch(path.rpartition("/")[2]):
         return None
-    return _Judged(path, max(steps), _damage(examination) or ("" if _has_optimizer(examination) else _NO_OPTIMIZER))
-
-
-def _has_optimizer(examination: Examination) -> bool:
-    if any("optim" in file.source.name for file in examination.files):
-        return True
-    # Without ZeRO, DeepSpeed keeps the optimizer in the model file. With it, that entry is None.
-    roots = [*(each.state for each in examination.checkpoints), *(file.root for file in examination.files)]
-    entries = (entry for root in roots if isinstance(root, dict) for entry in root.items())
-    return any("optim" in name for checkpoint in examination.checkpoints for name in checkpoint.left_out) or any(
-        is_training_state("", value) or ("optim" in key_text(key) and value is not None) for key, value in entries
+    if damage := _damage(examination):
+        return _Judged(path, max(steps), damage)
+    return _Judged(
+        path, max(steps), "" if has_optimizer_state(examination.files, examination.checkpoints) else _NO_OPTIMIZER
     )

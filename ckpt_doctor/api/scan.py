@@ -4,18 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ckpt_doctor.analyzer.examination import examine
-from ckpt_doctor.analyzer.report import SCHEMA_VERSION, CheckpointReport, ScanReport
+from ckpt_doctor.analyzer.report import SCHEMA_VERSION, ScanReport
 from ckpt_doctor.analyzer.safety.judge import Judge
 from ckpt_doctor.analyzer.safety.releases import choose_release
-from ckpt_doctor.core.codes import Code
+from ckpt_doctor.analyzer.summary import summary_of
 from ckpt_doctor.core.findings import Finding, Severity
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.loaders.discovery.survey import PathLike, as_paths
 from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.formats.file import size_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
-from ckpt_doctor.loaders.layouts.state_dicts import take_weights
+from ckpt_doctor.loaders.layouts.weights import Reason
 
 
 def scan(
@@ -40,32 +39,14 @@ def scan(
         judge = Judge(release, [trust] if isinstance(trust, str) else trust)
         judged = [judge.judge(file) for file in found.files]
         choices = [choice for checkpoint in found.checkpoints if (choice := _choice(checkpoint))]
-        checkpoints = [_summary(checkpoint) for checkpoint in found.checkpoints]
+        checkpoints = [summary_of(checkpoint) for checkpoint in found.checkpoints]
     findings = [*found.findings, *(finding for _, each in judged for finding in each), *choices, *findings]
     findings = sorted(dict.fromkeys(findings), key=lambda finding: list(Severity).index(finding.severity))
     return ScanReport(SCHEMA_VERSION, release.name, torch_source, checkpoints, [file for file, _ in judged], findings)
 
 
 def _choice(checkpoint: Checkpoint) -> Finding | None:
-    """Several sets of weights are no fault, but `convert` will ask which."""
-    if checkpoint.undecided and checkpoint.undecided.code == Code.AMBIGUOUS and not checkpoint.faults:
-        return replace(checkpoint.undecided, severity=Severity.NOTE)
+    """A note on several sets of weights. They are no fault, but `convert` will ask which."""
+    if checkpoint.no_weights and checkpoint.lacks_weights(Reason.SEVERAL):
+        return replace(checkpoint.no_weights.finding, severity=Severity.NOTE)
     return None
-
-
-def _summary(checkpoint: Checkpoint) -> CheckpointReport:
-    description = checkpoint.title
-    if _choice(checkpoint):
-        description += " with several sets of weights"
-        take_weights(checkpoint, key=".")
-    return CheckpointReport(
-        path=checkpoint.path,
-        kind=checkpoint.kind,
-        step=checkpoint.step,
-        tensors=len(checkpoint.weights),
-        parameters=checkpoint.parameters,
-        bytes=size_of(checkpoint.files),
-        description=description,
-        files=[file.path for file in checkpoint.files],
-        convertible=bool(checkpoint.weights) and not checkpoint.faults,
-    )

@@ -6,6 +6,18 @@ from enum import Enum
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.help import Help
 
+_ABOUT_ACCESS = frozenset(
+    {
+        Code.ACCESS_DENIED,
+        Code.INPUT_CHANGED,
+        Code.IO_ERROR,
+        Code.MISSING_PACKAGE,
+        Code.NETWORK_ERROR,
+        Code.NO_RANGE_REQUESTS,
+        Code.OVER_LIMIT,
+    }
+)
+
 
 class Severity(str, Enum):
     ERROR = "error"
@@ -25,6 +37,16 @@ class Finding:
     path: str
     message: str
     help: Help
+
+    @property
+    def is_about_access(self) -> bool:
+        """Whether we could not read the file, which says nothing of what it holds."""
+        return self.code in _ABOUT_ACCESS
+
+    @property
+    def spoils_save(self) -> bool:
+        """Whether the save that it was found in cannot count as complete."""
+        return self.severity is Severity.ERROR or self.code == Code.UNFINISHED_SAVE
 
 
 def error(code: Code, path: str, message: str, help: str) -> Finding:

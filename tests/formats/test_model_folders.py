@@ -23,7 +23,7 @@ def folder(tmp_path):
 def save_shards(folder, pattern, index="model.safetensors.index.json"):
     weight_map = {name: pattern.format(number) for number, name in enumerate(WEIGHTS, 1)}
     for name, shard in weight_map.items():
-        save_file({name: WEIGHTS[name]}, folder / shard)
+        save_file({name: WEIGHTS[name]}, folder / shard, {"format": "pt"})
     (folder / index).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     return [folder / shard for shard in weight_map.values()]
 
@@ -78,13 +78,13 @@ def test_one_of_llamas_slices_cannot_pass_for_the_model(folder):
 def test_weights_in_a_subfolder_are_pointed_out(folder):
     (folder / "2_Dense").mkdir()
     for each in (folder, folder / "2_Dense"):
-        save_file(WEIGHTS, each / "model.safetensors")
+        save_file(WEIGHTS, each / "model.safetensors", {"format": "pt"})
 
     assert "2_Dense/ were not taken" in convert(folder, dry_run=True).notes[0]
 
 
 def test_the_config_comes_along_whatever_the_one_weights_file_is_called(folder):
-    save_file(WEIGHTS, folder / "model.fp16.safetensors")
+    save_file(WEIGHTS, folder / "model.fp16.safetensors", {"format": "pt"})
     (folder / "config.json").write_text("{}")
 
     assert convert(folder, dry_run=True).files == ["model.safetensors", "config.json"]

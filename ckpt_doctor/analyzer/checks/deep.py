@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from zlib_ng.zlib_ng import crc32
 
+from ckpt_doctor.analyzer.checks.damage import Damage
 from ckpt_doctor.analyzer.statistics import statistics
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, warning
@@ -14,26 +15,27 @@ from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import counted, listed
 from ckpt_doctor.core.values.tree import walk
 from ckpt_doctor.loaders.formats.file import File, size_of
-from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, find_aliases
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+from ckpt_doctor.loaders.layouts.weights import find_aliases
 
 
-def check_deeply(
-    files: list[File], checkpoints: list[Checkpoint], state_files: list[File], progress: Progress | None
-) -> list[Finding]:
+def check_deeply(files: list[File], checkpoints: list[Checkpoint], progress: Progress | None) -> list[Damage]:
+    """Check the CRCs of all files, then the values of all floating-point tensors."""
     deep = _Deep(progress)
     storages = {file: deep.storages_of(file) for file in files}
     # Of sharded weights only the merged values count: the padding between them may hold anything.
     trees = [(c.path, c.files, c.weights if c.state is None else c.state) for c in checkpoints if not c.faults]
-    trees += [(file.path, [file], file.root) for file in state_files]
+    with_weights = {file for checkpoint in checkpoints for file in checkpoint.files}
+    trees += [(file.path, [file], file.root) for file in files if file.pickles and file not in with_weights]
     tensors = [(path, deep.floats_in(tree, inside, path)) for path, inside, tree in trees]
-    deep.total = sum(s.size for each in storages.values() for s in each)
+
+    deep.total = sum(storage.size for each in storages.values() for storage in each)
     deep.total += sum(tensor.nbytes for _, each in tensors for tensor in each.values())
     holders = {p.storage: name for _, each in tensors for name, tensor in each.items() for p in tensor.pieces}
-    for file, each in storages.items():
-        deep.findings += deep.check_crcs(file, each, holders)
+    damage = [found for file, each in storages.items() for found in deep.check_crcs(file, each, holders)]
     for path, floats in tensors:
         deep.findings += deep.check_finite(path, floats)
-    return deep.findings
+    return damage + [Damage(finding) for finding in deep.findings]
 
 
 class _Deep:
@@ -71,18 +73,21 @@ class _Deep:
             return {}
         return found
 
-    def check_crcs(self, file: File, storages: list[Storage], holders: dict[Storage, str]) -> Iterator[Finding]:
-        changed = []
+    def check_crcs(self, file: File, storages: list[Storage], holders: dict[Storage, str]) -> Iterator[Damage]:
+        changed, checked = [], 0
         try:
             for storage, crc in zip(storages, in_threads(_crc, storages, DEFAULT_JOBS), strict=True):
                 self._advance(storage.size)
+                checked += 1
                 if crc != storage.crc:
-                    changed.append(f"{storage.name} ({holders[storage]})" if storage in holders else storage.name)
+                    changed.append(storage)
         except CheckpointError as failure:
-            yield failure.finding
+            yield Damage(failure.finding, storages[checked : checked + 1])
         if changed:
-            message = f"the bytes of {counted(len(changed), 'storage')} changed after saving: {listed(changed)}"
-            yield error(Code.CHECKSUM_MISMATCH, file.path, message, "copy the file again from where it was saved")
+            names = (f"{each.name} ({holders[each]})" if each in holders else each.name for each in changed)
+            message = f"the bytes of {counted(len(changed), 'storage')} changed after saving: {listed(names)}"
+            help = "copy the file again from where it was saved"
+            yield Damage(error(Code.CHECKSUM_MISMATCH, file.path, message, help), changed)
 
     def check_finite(self, path: str, tensors: dict[str, Tensor]) -> Iterator[Finding]:
         spoiled = []

@@ -3,38 +3,33 @@
 from collections.abc import Iterator
 
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import CheckpointError, Finding, error
+from ckpt_doctor.core.findings import CheckpointError, Finding, error, warning
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.text import listed
-
-_LONGEST = 1024
-
-
-def read_latest(folder: Folder) -> str | None:
-    source = folder.files.get("latest")
-    if source is None:
-        return None
-    return source.read(0, min(source.size, _LONGEST)).decode("utf-8-sig", "replace").strip().rstrip("/")
+from ckpt_doctor.loaders.discovery.tags import LATEST, read_latest
 
 
 def check_latest(folder: Folder, tags: list[str]) -> Iterator[Finding]:
-    """`tags` are the DeepSpeed tag folders directly inside."""
+    """Find a `latest` that DeepSpeed cannot follow. `tags` are the tag folders directly inside."""
     try:
         latest = read_latest(folder)
     except CheckpointError as failure:
         yield failure.finding
         return
+    path = folder.join(LATEST)
+    if not tags:
+        if latest and latest.meant.startswith("global_step") and "latest_universal" not in folder.files:
+            message = f"it names {latest.meant[:100]!r}, but no ZeRO shards are here, so training cannot resume"
+            yield error(Code.MISSING_FILE, path, message, "fetch that folder; if it is gone, delete latest")
+        return
     rewrite = Help("choose a tag with --tag, or point it at the newest complete one", command("repair", folder.path))
-    if latest is None and tags:
+    if latest is None:
         message = f"it is missing, so DeepSpeed finds no checkpoint, though there is {listed(tags)}"
-        yield error(Code.MISSING_FILE, folder.join("latest"), message, rewrite)
-    elif latest is not None and latest not in tags and tags:
-        content = f"names {latest[:100]!r}" if latest else "is empty"
-        message = f"it {content}, but the tags here are {listed(tags)}"
-        yield error(Code.MISSING_FILE, folder.join("latest"), message, rewrite)
-    elif latest and latest.startswith("global_step") and not tags and "latest_universal" not in folder.files:
-        message = f"it names {latest[:100]!r}, but no ZeRO shards are here, so training cannot resume"
-        yield error(
-            Code.MISSING_FILE, folder.join("latest"), message, "fetch that folder; if it is gone, delete latest"
-        )
+        yield error(Code.MISSING_FILE, path, message, rewrite)
+    elif latest.meant not in tags:
+        content = f"names {latest.meant[:100]!r}" if latest.meant else "is empty"
+        yield error(Code.MISSING_FILE, path, f"it {content}, but the tags here are {listed(tags)}", rewrite)
+    elif latest.named not in tags:
+        message = f"it was saved with a byte order mark or as UTF-16, so DeepSpeed cannot find {latest.meant}"
+        yield warning(Code.MISSING_FILE, path, message, Help("write it again as plain text", rewrite.command))

@@ -31,8 +31,20 @@ def is_secret(name: object, value: object) -> bool:
     return len(value) >= _SHORTEST or name.endswith(("hub_token", "password"))
 
 
-def check_secrets(file: File) -> Iterator[Finding]:
-    fields = [path for path, value in walk(file.root) if isinstance(value, str) and is_secret(path, value)]
-    if fields:
-        help = Help("revoke it if the file was ever shared; to remove it from the file", command("repair", file.path))
-        yield warning(Code.SECRET, file.path, f"a token or password is stored in clear, at {listed(fields)}", help)
+def check_secrets(*files: File) -> Iterator[Finding]:
+    """Find credentials in pickled files. Rank files that repeat one pickle are searched once."""
+    places: dict[tuple[int, ...], list[str]] = {}
+    for file in files:
+        if not file.pickles:
+            continue
+        pickles = tuple(map(id, file.pickles))
+        if pickles not in places:
+            places[pickles] = [
+                path for path, value in walk(file.root) if isinstance(value, str) and is_secret(path, value)
+            ]
+        if places[pickles]:
+            message = f"a token or password is stored in clear, at {listed(places[pickles])}"
+            help = Help(
+                "revoke it if the file was ever shared; to remove it from the file", command("repair", file.path)
+            )
+            yield warning(Code.SECRET, file.path, message, help)

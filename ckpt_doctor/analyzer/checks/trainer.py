@@ -8,21 +8,12 @@ from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.values.tree import walk
 from ckpt_doctor.loaders.discovery.names import TRAINER_STATE
+from ckpt_doctor.loaders.discovery.steps import step_name
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.trainer.fields import Version, is_of_older_release
-from ckpt_doctor.loaders.trainer.folder import (
-    CHECKPOINT_FOLDER,
-    INCOMPLETE_MARK,
-    SCHEDULER,
-    TrainerFolder,
-    still_leads_to,
-)
+from ckpt_doctor.loaders.trainer.folder import INCOMPLETE_MARK, SCHEDULER, TrainerFolder, still_leads_to
 
 _WEIGHTS = "the weights file"
-
-
-def trainer_step(folder: Folder) -> int | None:
-    return TrainerFolder(folder, FileCache()).step
 
 
 def check_trainer_folder(folder: Folder, files: FileCache) -> Iterator[Finding]:
@@ -38,7 +29,8 @@ def check_trainer_folder(folder: Folder, files: FileCache) -> Iterator[Finding]:
 def _check_finished(trainer: TrainerFolder) -> Iterator[Finding]:
     folder = trainer.folder
     help = Help("if no save is running, see whether it can be completed", command("repair", folder.path))
-    if (match := CHECKPOINT_FOLDER.fullmatch(folder.name)) and match["tmp"]:
+    named = step_name(folder.name)
+    if named and named.is_trainers and named.is_temporary:
         message = f"the save stopped before {folder.name} got its real name, so Trainer will not resume from it"
         yield warning(Code.UNFINISHED_SAVE, folder.path, message, help)
     if trainer.is_salvaged:

@@ -4,13 +4,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.limits import require_proportionate
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Shape, SpecialTensor, Tensor
 from ckpt_doctor.core.values.tree import walk
 from ckpt_doctor.loaders.formats.file import size_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+from ckpt_doctor.loaders.layouts.weights import Reason
 
 if TYPE_CHECKING:
     from ckpt_doctor.analyzer.statistics import Statistics
@@ -69,8 +69,8 @@ def _measure(checkpoint: Checkpoint, progress: Progress | None) -> dict[Hashable
 
 def other_tensors(checkpoint: Checkpoint) -> Checkpoint | None:
     """For a file that holds no weights, such as an optimizer's: all of its tensors in their place."""
-    if checkpoint.undecided is None or checkpoint.undecided.code != Code.NO_WEIGHTS or checkpoint.faults:
+    if not checkpoint.lacks_weights(Reason.NONE):
         return None
     tensors = {name: value for name, value in walk(checkpoint.state) if isinstance(value, Tensor)}
     remarks = [*checkpoint.remarks, "it holds no weights, so its other tensors are taken"]
-    return replace(checkpoint, weights=dict(tensors), undecided=None, remarks=remarks) if tensors else None
+    return replace(checkpoint, weights=dict(tensors), no_weights=None, remarks=remarks) if tensors else None

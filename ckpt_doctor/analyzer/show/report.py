@@ -18,8 +18,10 @@ from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.core.values.tree import Value, children, key_text
 from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.formats.file import FileFormat
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
-from ckpt_doctor.loaders.layouts.state_dicts import is_module
+from ckpt_doctor.loaders.layouts.flattening import is_module
+from ckpt_doctor.loaders.layouts.weights import Reason
 
 _DEPTH_IN_PASSING, _DEPTH_ALONE, _DEPTH_UNDER_KEY = 1, 2, 3
 
@@ -89,7 +91,9 @@ def show(
 
 def _report(checkpoint: Checkpoint, save: Save, tensors: list[TensorReport]) -> ShowReport:
     errors = (each for each in (*checkpoint.faults, *save.findings) if each.severity is Severity.ERROR)
-    reason = checkpoint.undecided
+    remarks = list(checkpoint.remarks)
+    if checkpoint.no_weights and checkpoint.no_weights.reason is not Reason.NONE:
+        remarks.append(checkpoint.no_weights.finding.message)
     return ShowReport(
         SCHEMA_VERSION,
         checkpoint.path,
@@ -99,32 +103,34 @@ def _report(checkpoint: Checkpoint, save: Save, tensors: list[TensorReport]) -> 
         checkpoint.key,
         sum(tensor.parameters for tensor in tensors if not tensor.tied_to),
         tensors,
-        remarks=checkpoint.remarks + ([reason.message] if reason and reason.code != Code.NO_WEIGHTS else []),
+        remarks=remarks,
         findings=list(dict.fromkeys(errors)),
     )
 
 
 def _chosen(found: Examination, files: FileCache, choice: WeightChoice) -> Checkpoint:
-    """A folder that stands for no one checkpoint still has things to show."""
+    """The checkpoint that `convert` would take or, failing that, the folder itself, which still has things to show."""
     try:
         return choose_among(found.surveys, files, choice)
     except CheckpointError as failure:
         if choice != WeightChoice():
             raise
         folder = Checkpoint(found.surveys[0].path, "folder", "folder")
-        if failure.finding.code == Code.NO_WEIGHTS:
-            folder.state = {file.path.removeprefix(f"{folder.path}/"): file.root for file in found.files}
-            folder.remarks.append(failure.finding.message)
-        elif failure.finding.code != Code.AMBIGUOUS:
-            folder.faults.append(failure.finding)
-        return folder
+        if failure.finding.code == Code.AMBIGUOUS:
+            return folder
+        if failure.finding.code != Code.NO_WEIGHTS:
+            return folder.adding(faults=[failure.finding])
+        state = {file.path.removeprefix(f"{folder.path}/"): file.root for file in found.files}
+        return replace(folder, state=state, remarks=[failure.finding.message])
 
 
 def _trainer(save: Save, found: Examination) -> TrainerReport | None:
     """The save's own state or, failing that, the one that got furthest."""
     for among in (save.files, found.files):
         states = [
-            trainer_report(file.root, file.path) for file in among if file.format == "trainer-state" and file.root
+            trainer_report(file.root, file.path)
+            for file in among
+            if file.format == FileFormat.TRAINER_STATE and file.root
         ]
         if states:
             return max(states, key=lambda state: state.step or 0)

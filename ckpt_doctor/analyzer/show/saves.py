@@ -1,25 +1,20 @@
 """The saves in a run with their health, and where the bytes of one go."""
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ckpt_doctor.analyzer.checks.trainer import trainer_step
 from ckpt_doctor.analyzer.examination import Examination
 from ckpt_doctor.core.findings import Finding, Severity
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import natural_order
 from ckpt_doctor.core.values.tree import Value, walk
-from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.steps import step_name
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, size_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
-from ckpt_doctor.loaders.layouts.deepspeed.records import ZeroCheckpoint
-from ckpt_doctor.loaders.trainer.folder import TrainerFolder
-
-_OPTIMIZER_FILE = re.compile(r"(?:\A|/)optim(?:izer)?[^/]*(?:/[^/]*(?:\.distcp|\.metadata))?\Z|optim_states\.pt\Z")
-_OPTIMIZER_KEY = re.compile(r"(?:\A|[._])(?:opt|optim|optimi[sz]ers?)(?:[._0-9])|\Astate\.[0-9]+\.")
+from ckpt_doctor.loaders.layouts.optimizer_state import is_optimizer_file, optimizers_in
+from ckpt_doctor.loaders.trainer.folder import TrainerFolder, checkpoints_in
 
 
 @dataclass(frozen=True)
@@ -56,8 +51,8 @@ class Save:
 
 
 def saves_in(found: Examination, files: FileCache) -> list[Save]:
-    """Oldest first. A path with only one gets it with everything that lies beside it."""
-    saves = [_folder_save(folder, found) for folder in _save_folders(found.surveys[0].folders, files)]
+    """The saves under the path, oldest first. If there is only one, it gets everything that lies beside it."""
+    saves = [_folder_save(folder, found, files) for folder in _save_folders(found.surveys[0].folders, files)]
     for checkpoint in found.checkpoints:
         if not any(checkpoint in save.checkpoints for save in saves):
             paths = {checkpoint.path, *(file.path for file in checkpoint.files)}
@@ -73,22 +68,23 @@ def _save_folders(folders: list[Folder], files: FileCache) -> Iterator[Folder]:
     """The outermost ones; a survey lists what is inside a folder right after it."""
     last = None
     for folder in folders:
-        is_save = names.STEP_FOLDER.fullmatch(folder.name) or TrainerFolder(folder, files).is_checkpoint
-        holds_saves = any(name.startswith("checkpoint-") for name in folder.folders)
+        is_save = step_name(folder.name) or TrainerFolder(folder, files).is_checkpoint
+        holds_saves = checkpoints_in(folder)
         if is_save and not holds_saves and not (last and _lies_in(folder.path, last)):
-            yield (last := folder)
+            last = folder
+            yield folder
 
 
 def _lies_in(path: str, folder: Folder) -> bool:
     return path == folder.path or path.startswith(folder.join(""))
 
 
-def _folder_save(folder: Folder, found: Examination) -> Save:
+def _folder_save(folder: Folder, found: Examination, files: FileCache) -> Save:
     checkpoints = [checkpoint for checkpoint in found.checkpoints if _lies_in(checkpoint.path, folder)]
     step = next((checkpoint.step for checkpoint in checkpoints if checkpoint.step is not None), None)
     return Save(
         folder.path,
-        trainer_step(folder) if step is None else step,
+        TrainerFolder(folder, files).step if step is None else step,
         checkpoints,
         [file for file in found.files if _lies_in(file.path, folder)],
         [finding for finding in found.findings if _lies_in(finding.path, folder)],
@@ -98,17 +94,21 @@ def _folder_save(folder: Folder, found: Examination) -> Save:
 def byte_shares(checkpoint: Checkpoint, save: Save) -> ByteShares:
     weights = _stored(checkpoint.weights.values())
     copies = sum(_stored(other.weights.values()) for other in save.checkpoints if other.path != checkpoint.path)
-    in_files = [file for file in save.files if _OPTIMIZER_FILE.search(file.path)]
-    optimizer = size_of(in_files)
-    if isinstance(checkpoint, ZeroCheckpoint) and checkpoint.ranks:  # The masters lie in the optimizer's files.
-        optimizer -= _stored(checkpoint.weights.get(name) for name in checkpoint.trainable or ())
-        copies += _stored(copy for _, copy in checkpoint.masters_and_copies)
-    elif not set(in_files) & set(checkpoint.files):
-        optimizer += _stored(value for path, value in walk(checkpoint.state) if _OPTIMIZER_KEY.search(path))
+    optimizer_files = {file.path for file in save.files if is_optimizer_file(file)}
+    optimizer = size_of(file for file in save.files if file.path in optimizer_files)
+    masters = [tensor for tensor in checkpoint.weights.values() if _lies_in_files(tensor, optimizer_files)]
+    optimizer -= _stored(masters)
+    copies += _stored(checkpoint.copies_of_masters)
+    if optimizer_files.isdisjoint(file.path for file in checkpoint.files):
+        optimizer += _stored(value for state in optimizers_in(checkpoint.state) for _, value in walk(state))
     total, optimizer = size_of(save.files), max(optimizer, 0)
     return ByteShares(weights, copies, optimizer, max(total - weights - copies - optimizer, 0))
 
 
+def _lies_in_files(tensor: Value, paths: set[str]) -> bool:
+    return isinstance(tensor, Tensor) and any(piece.storage.source.path in paths for piece in tensor.pieces[:1])
+
+
 def _stored(values: Iterable[Value]) -> int:
-    """Of the tensors among them, a tied one counted once."""
+    """The bytes that the tensors among the values take on disk. A tied one counts once."""
     return sum({t.identity: t.numel * t.stored.size for t in values if isinstance(t, Tensor)}.values())

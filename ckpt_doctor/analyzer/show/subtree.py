@@ -8,10 +8,12 @@ from ckpt_doctor.core.findings import CheckpointError, refusal
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.tensors.recipes import SpecialTensor, Tensor
 from ckpt_doctor.core.text import fold_numbers
-from ckpt_doctor.core.values.tree import Value, children, key_text
+from ckpt_doctor.core.values.keys import follow, is_under
+from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.formats.file import File
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
-from ckpt_doctor.loaders.layouts.state_dicts import is_module, take_weights
+from ckpt_doctor.loaders.layouts.flattening import is_module
+from ckpt_doctor.loaders.layouts.state_dicts import find_step, find_weights
 
 
 class Subtree(NamedTuple):
@@ -22,14 +24,26 @@ class Subtree(NamedTuple):
 
 
 def subtree(key: str, checkpoint: Checkpoint, files: list[File]) -> Subtree:
-    if under := {name: tensor for name, tensor in checkpoint.weights.items() if f"{name}.".startswith(f"{key}.")}:
+    """Look among the weights, then in the checkpoint's tree, then in each file. Raises if the key is nowhere."""
+    if under := {name: tensor for name, tensor in checkpoint.weights.items() if is_under(name, key)}:
         return Subtree(replace(checkpoint, weights=under), [])
-    if found := _in_tree(key, checkpoint.state, checkpoint):
+    whole = Checkpoint(
+        checkpoint.path,
+        checkpoint.kind,
+        checkpoint.title,
+        checkpoint.files,
+        step=checkpoint.step,
+        state=checkpoint.state,
+    )
+    if found := _in_state(key, whole):
         return found
     by_path = {file.path: file for file in files}
     for first, *_ in fold_numbers(by_path).values():  # One rank's file stands for the others.
         file = by_path[first]
-        if found := _in_tree(key, file.root, Checkpoint(file.path, file.format, f"{file.format} file", [file])):
+        alone = Checkpoint(
+            file.path, file.format, f"{file.format} file", [file], step=find_step(file.root), state=file.root
+        )
+        if found := _in_state(key, alone):
             return found
     if checkpoint.faults:
         raise CheckpointError(checkpoint.faults[0])
@@ -37,24 +51,16 @@ def subtree(key: str, checkpoint: Checkpoint, files: list[File]) -> Subtree:
     raise refusal(Code.NO_SUCH_KEY, checkpoint.path, f"it holds nothing under {key}", help)
 
 
-def _in_tree(key: str, root: Value, owner: Checkpoint) -> Subtree | None:
-    tensors = Checkpoint(owner.path, owner.kind, owner.title, owner.files, step=owner.step, state=root)
-    take_weights(tensors, key)
-    values = _value_at(root, key)
+def _in_state(key: str, owner: Checkpoint) -> Subtree | None:
+    try:
+        tensors = owner.holding(find_weights(owner.state, key, owner.path))
+    except CheckpointError as failure:
+        tensors = owner.stopped_by(failure.finding)
+    followed = follow(owner.state, key)
+    values = [] if followed.rest else [followed.value]
     if tensors.weights and all(map(_is_state_dict, values)):
         return Subtree(tensors, [])
     return Subtree(tensors, values) if values else None
-
-
-def _value_at(value: Value, key: str) -> list[Value]:
-    """Empty if there is none, since None is a value too. Names may hold dots, so the longest that fits is taken."""
-    while key:
-        named = ((key_text(name), child) for name, child in children(value))
-        if not (fitting := [(name, child) for name, child in named if f"{key}.".startswith(f"{name}.")]):
-            return []
-        name, value = max(fitting, key=lambda each: len(each[0]))
-        key = key[len(name) + 1 :]
-    return [value]
 
 
 def _is_state_dict(value: Value) -> bool:

@@ -36,6 +36,10 @@ STATE_FILE = re.compile(
     r"|custom_checkpoint|dl_state_dict)(?:[_-].*)?(?:\.(?:pt|pth|bin|pkl))?"
 )
 """Training state that lies beside the weights, as a file or a folder."""
+OPTIMIZER_FILE = re.compile(r"(?:rank[0-9]+-of-[0-9]+-)?optim(?:izer)?(?:[_.-].*)?|.*optim_states\.pt")
+"""The optimizer's share of the training state, as a file or a folder."""
+MODEL_TAG = re.compile(rf"pytorch_model(?:_{_N})?")
+"""accelerate's `save_state` gives each of its models such a DeepSpeed tag."""
 UNFINISHED = re.compile(r".+\.(?:tmp|incomplete|part|crdownload)")
 PLAINLY_OTHER = re.compile(
     r"\..*|.+\.(?:jsonl?|txt|md|py|ya?ml|jinja|csv|log|png|jpe?g|gif|parquet|arrow|h5|msgpack|onnx|gguf|tflite|ot|model)"
@@ -56,6 +60,16 @@ def group_of(name: str) -> tuple[str, str] | None:
         return "hub-shards", re.sub(rf"^shard-{_N}-", "", match["stem"]) + match["suffix"]
     if match := HUB_INDEX.fullmatch(name):
         return "hub-shards", match["stem"] + (match["variant"] or "") + match["suffix"]
+    return None
+
+
+def unsharded_name(name: str) -> str | None:
+    """For a Hub shard or its index, the name that one file of all the weights would have."""
+    if match := HUB_SHARD.fullmatch(name):
+        # DCP's Hugging Face writer puts each rank's number in front.
+        return re.sub(rf"^shard-{_N}-", "", match["stem"]) + match["suffix"]
+    if match := HUB_INDEX.fullmatch(name):
+        return match["stem"] + (match["variant"] or "") + match["suffix"]
     return None
 
 

@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, os_failure, refusal, warning
 from ckpt_doctor.core.io.folders import Folder, LocalFolder
 from ckpt_doctor.core.io.sources import LocalFile, Source
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.registry import HUB_SHARDS, LAYOUTS, SINGLE_FILE, TRAINER_STATE, FileSet, set_of
 from ckpt_doctor.loaders.formats.detection import HEAD_SIZE, starts_like_a_checkpoint
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 
@@ -21,8 +23,7 @@ PathLike = str | os.PathLike[str]
 class Candidate:
     """Files that would be one checkpoint, going by their names. None has been parsed yet."""
 
-    layout: str
-    """file, trainer-state, hub-shards, deepspeed, dcp, dtensor-ranks, megatron or universal."""
+    layout: Any  # SHIM
     path: str
     folders: list[Folder]
     """Where the files lie: one folder, or one per node."""
@@ -30,21 +31,23 @@ class Candidate:
     is_guess: bool = False
     """Found by its first bytes alone, so it raises no finding if it turns out to be something else."""
 
+    def __post_init__(self) -> None:  # SHIM
+        self.layout = next(each for each in LAYOUTS if each == self.layout)
+
     @property
     def model_name(self) -> str:
         """The name that `from_pretrained` would know its weights by, whether they are sharded or not."""
         name = next(iter(self.sources))
-        group = names.group_of(name)
-        return group[1] if group and self.layout == "hub-shards" else name
+        return self.layout.group(name) or name
 
     @cached_property
     def is_training_state(self) -> bool:
-        """Named like an optimizer, a scheduler or the like, which lie beside the weights."""
-        name = self.folders[0].name if self.layout == "dcp" else next(iter(self.sources), "")
+        """Whether it is named like an optimizer, a scheduler or the like, which lie beside the weights."""
+        name = self.folders[0].name if self.layout.is_named_by_folder else next(iter(self.sources), "")
+        if not self.layout.holds_weights or names.STATE_FILE.fullmatch(name):
+            return True
         # What `convert --with-state` keeps under state/ has a tree beside it.
-        tree = f"{name.removesuffix('.safetensors')}.tree.json"
-        is_saved_state = any(tree in folder.files for folder in self.folders[:1])
-        return self.layout == "trainer-state" or is_saved_state or bool(names.STATE_FILE.fullmatch(name))
+        return bool(self.folders) and f"{name.removesuffix('.safetensors')}.tree.json" in self.folders[0].files
 
 
 @dataclass(eq=False, repr=False)
@@ -84,28 +87,17 @@ def locate(path: str) -> tuple[Folder | None, Source | None]:
 
 
 def survey(path: str) -> Survey:
-    """Raises `CheckpointError` if the path cannot be reached."""
+    """List the candidates under a path. Raises `CheckpointError` if it cannot be reached."""
     folder, file = locate(path)
-    found = Survey(file.path if file else folder.path if folder else "", folder, file)
     if file is not None:
-        found.candidates.append(_candidate_of(file, folder))
-    elif folder is not None:
-        _walk(found, folder)
-    return found
+        return Survey(file.path, folder, file, [_candidate_of(file, folder)])
+    assert folder is not None
+    return survey_folder(folder)
 
 
-def _candidate_of(file: Source, folder: Folder | None) -> Candidate:
-    """One rank's file, or an index, stands for its whole set. One Hub shard is a file like any other."""
-    if folder is not None and names.group_of(file.name) and not names.HUB_SHARD.fullmatch(file.name):
-        siblings = {**folder.files, file.name: file}
-        for candidate in _grouped(folder, siblings):
-            if file.name in candidate.sources:
-                return candidate
-    layout = "trainer-state" if file.name.endswith(".json") and "trainer_state" in file.name else "file"
-    return Candidate(layout, file.path, [folder] if folder else [], {file.name: file})
-
-
-def _walk(found: Survey, top: Folder) -> None:
+def survey_folder(top: Folder) -> Survey:
+    """List the candidates in a folder and below it. A folder inside that cannot be listed becomes a finding."""
+    found = Survey(top.path, top, None)
     seen: set[str] = set()
     pending = [top]
     while pending:
@@ -125,61 +117,71 @@ def _walk(found: Survey, top: Folder) -> None:
         if whole:
             found.candidates.append(whole)
         else:
-            found.candidates += _candidates_in(folder, found.findings)
+            found.candidates += _candidates_in(folder)
+            found.findings += _leftovers_in(folder)
             pending += reversed(inside)
+    return found
+
+
+def _candidate_of(file: Source, folder: Folder | None) -> Candidate:
+    """One rank's file, or an index, stands for its whole set. One Hub shard is a file like any other."""
+    if folder is not None and set_of(file.name) and not names.HUB_SHARD.fullmatch(file.name):
+        siblings = {**folder.files, file.name: file}
+        for candidate in _grouped(folder, siblings):
+            if file.name in candidate.sources:
+                return candidate
+    is_state = file.name.endswith(".json") and "trainer_state" in file.name
+    return Candidate(
+        TRAINER_STATE if is_state else SINGLE_FILE, file.path, [folder] if folder else [], {file.name: file}
+    )
 
 
 def _spanning_subfolders(folder: Folder) -> Candidate | None:
-    if "zero" in folder.folders and "optimizer_state.pt" in folder.folders["zero"].files:
-        layout = "universal"
-    elif any(
-        names.MEGATRON_FOLDER.fullmatch(name) and any(map(names.MEGATRON_FILE.fullmatch, child.files))
-        for name, child in folder.folders.items()
-    ):
-        layout = "megatron"
-    else:
-        return None
-    return Candidate(layout, folder.path, [folder], dict(_torch_files_under(folder, depth=3)))
-
-
-def _torch_files_under(folder: Folder, depth: int) -> Iterator[tuple[str, Source]]:
-    yield from ((name, file) for name, file in folder.files.items() if name.endswith(".pt") and name[:2] != "._")
-    for name, child in folder.folders.items() if depth else ():
-        yield from ((f"{name}/{inner}", file) for inner, file in _torch_files_under(child, depth - 1))
+    for layout in LAYOUTS:
+        if sources := layout.gather(folder):
+            return Candidate(layout, folder.path, [folder], sources)
+    return None
 
 
 def _grouped(folder: Folder, files: dict[str, Source]) -> list[Candidate]:
-    keys = {name: key for name in files if not names.is_ignored_file(name) and (key := names.group_of(name))}
-    indexes = {name: _named_by_index(files[name]) for name in keys if names.HUB_INDEX.fullmatch(name)}
-    groups = {keys[name]: Candidate("hub-shards", folder.path, [folder], {name: files[name]}) for name in indexes}
+    """A candidate for each set of files that belong together."""
+    sets = {name: found for name in files if not names.is_ignored_file(name) and (found := set_of(name))}
+    indexes = {name: _named_by_index(files[name]) for name in sets if names.HUB_INDEX.fullmatch(name)}
+    groups = {sets[name]: Candidate(HUB_SHARDS, folder.path, [folder], {name: files[name]}) for name in indexes}
     # An index may call its shards anything. Unless they have an index of their own, their whole series is its.
-    adopted = {names.group_of(shard): groups[keys[index]] for index, shards in indexes.items() for shard in shards}
-    for name, key in keys.items():
-        if key in groups or key not in adopted:
-            groups.setdefault(key, Candidate(key[0], folder.path, [folder], {})).sources[name] = files[name]
-        else:
-            adopted[key].sources[name] = files[name]
+    adopted: dict[FileSet | None, Candidate] = {}
     for index, shards in indexes.items():
-        groups[keys[index]].sources |= {name: files[name] for name in shards if name in files}
+        adopted |= {set_of(shard): groups[sets[index]] for shard in shards}
+    for name, file_set in sets.items():
+        if file_set not in groups and file_set not in adopted:
+            groups[file_set] = Candidate(file_set.layout, folder.path, [folder], {})
+        candidate = groups[file_set] if file_set in groups else adopted[file_set]
+        candidate.sources[name] = files[name]
+    for index, shards in indexes.items():
+        groups[sets[index]].sources |= {name: files[name] for name in shards if name in files}
     return list(groups.values())
 
 
-def _candidates_in(folder: Folder, findings: list[Finding]) -> Iterator[Candidate]:
+def _candidates_in(folder: Folder) -> Iterator[Candidate]:
     groups = _grouped(folder, folder.files)
     yield from groups
     taken = {name for group in groups for name in group.sources}
     for name, file in folder.files.items():
-        if name in taken or names.is_ignored_file(name):
+        if name in taken or names.is_ignored_file(name) or names.UNFINISHED.fullmatch(name):
             continue
-        if names.UNFINISHED.fullmatch(name):
-            help = "the save or download that wrote it did not end; if none is running, delete it"
-            findings.append(warning(Code.UNFINISHED_SAVE, file.path, "a temporary file was left behind", help))
-        elif name == names.TRAINER_STATE:
-            yield Candidate("trainer-state", file.path, [folder], {name: file})
+        if name == names.TRAINER_STATE:
+            yield Candidate(TRAINER_STATE, file.path, [folder], {name: file})
         elif names.CHECKPOINT_FILE.fullmatch(name):
-            yield Candidate("file", file.path, [folder], {name: file})
+            yield Candidate(SINGLE_FILE, file.path, [folder], {name: file})
         elif _starts_like_a_checkpoint(file):
-            yield Candidate("file", file.path, [folder], {name: file}, is_guess=True)
+            yield Candidate(SINGLE_FILE, file.path, [folder], {name: file}, is_guess=True)
+
+
+def _leftovers_in(folder: Folder) -> Iterator[Finding]:
+    for name, file in folder.files.items():
+        if names.UNFINISHED.fullmatch(name) and not names.is_ignored_file(name):
+            help = "the save or download that wrote it did not end; if none is running, delete it"
+            yield warning(Code.UNFINISHED_SAVE, file.path, "a temporary file was left behind", help)
 
 
 def _named_by_index(index: Source) -> list[str]:

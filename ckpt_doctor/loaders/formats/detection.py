@@ -9,7 +9,7 @@ from ckpt_doctor.core.help import COPY_AGAIN, Help
 from ckpt_doctor.core.io.sources import Reader, Source
 from ckpt_doctor.core.io.storages import ZIP_HEADER_MAGIC
 from ckpt_doctor.core.parallel import in_threads
-from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.formats.safetensors import load_safetensors
 from ckpt_doctor.loaders.formats.torch.legacy import MAGIC, load_pickled
 from ckpt_doctor.loaders.formats.torch.zip import PickleCache, load_zip
@@ -62,7 +62,7 @@ class FileCache:
                 with source.open() as reader:
                     self._loaded[source.path] = self._by_content(reader)
             except CheckpointError as failure:
-                self._loaded[source.path] = File(source, "unknown", [failure.finding])
+                self._loaded[source.path] = File(source, FileFormat.UNKNOWN, [failure.finding])
         return self._loaded[source.path]
 
     def load_all(self, sources: Iterable[Source]) -> list[File]:
@@ -85,12 +85,12 @@ class FileCache:
             return load_tar(reader)
         for pattern, message, help in _IMPOSTORS:
             if re.match(pattern, head):
-                return File(source, "unknown", [error(Code.NOT_A_CHECKPOINT, source.path, message, help)])
+                return File(source, FileFormat.UNKNOWN, [error(Code.NOT_A_CHECKPOINT, source.path, message, help)])
         if source.name.endswith(".safetensors") and (head[8:9] == b"{" or head[4:8] == bytes(4)):
             return load_safetensors(reader)
         file = load_pickled(reader)
         first = file.pickles[0]
         if first.fault and not first.calls and not _PICKLE_PROTOCOL.match(head):
             message = f"no checkpoint format starts as it does: {head[:40]!r}"
-            return File(source, "unknown", [error(Code.NOT_A_CHECKPOINT, source.path, message, COPY_AGAIN)])
+            return File(source, FileFormat.UNKNOWN, [error(Code.NOT_A_CHECKPOINT, source.path, message, COPY_AGAIN)])
         return file

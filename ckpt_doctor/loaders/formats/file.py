@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from enum import Enum
 
 from ckpt_doctor.core.findings import CheckpointError, Finding, Severity
 from ckpt_doctor.core.io.sources import Source
@@ -10,12 +11,42 @@ from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.pickles.nodes import Pickle
 
 
+class FileFormat(str, Enum):
+    """How one file's bytes are laid out. The values are those of the JSON report."""
+
+    TORCH_ZIP = "torch-zip"
+    TORCH_LEGACY = "torch-legacy"
+    TORCH_TAR = "torch-tar"
+    TORCHSCRIPT = "torchscript"
+    PICKLE = "pickle"
+    SAFETENSORS = "safetensors"
+    SHARD_INDEX = "shard-index"
+    TRAINER_STATE = "trainer-state"
+    DCP_METADATA = "dcp-metadata"
+    DCP_DATA = "dcp-data"
+    UNKNOWN = "unknown"
+
+    def __str__(self) -> str:
+        return self.value
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    @property
+    def is_pickled(self) -> bool:
+        """Whether opening such a file can run code. An unknown one may."""
+        return self not in (FileFormat.SAFETENSORS, FileFormat.SHARD_INDEX, FileFormat.TRAINER_STATE)
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether it is read by `torch.distributed.checkpoint`, and not by `torch.load`."""
+        return self in (FileFormat.DCP_METADATA, FileFormat.DCP_DATA)
+
+
 @dataclass(eq=False, repr=False)
 class File:
     source: Source
     format: str
-    """torch-zip, torch-legacy, torch-tar, torchscript, pickle, safetensors, shard-index, trainer-state,
-    dcp-metadata, dcp-data or unknown."""
     findings: list[Finding] = field(default_factory=list)
     pickles: list[Pickle] = field(default_factory=list)
     """Every pickle in it, broken ones too. Files with the same pickle share one object."""

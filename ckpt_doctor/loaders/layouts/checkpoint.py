@@ -1,16 +1,22 @@
 """One set of weights, from however many files."""
 
-from collections.abc import Hashable
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import CheckpointError, Finding, Severity, error
-from ckpt_doctor.core.help import Help, command
+from ckpt_doctor.core.findings import CheckpointError, Finding, Severity
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.tensors.dtypes import DType
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.layouts.weights import NoWeights, Reason, Weights
+from ckpt_doctor.loaders.layouts.weights import count_parameters as count_parameters  # SHIM
+from ckpt_doctor.loaders.layouts.weights import find_aliases as find_aliases  # SHIM
+
+Self = TypeVar("Self", bound="Checkpoint")
 
 
 @dataclass(frozen=True)
@@ -21,9 +27,16 @@ class WeightChoice:
     tag: str | None = None
     weights: str = "auto"
 
+    @property
+    def prefix(self) -> str:
+        """The key, for the layouts whose weights are a flat mapping already."""
+        return (self.key or "").strip(".")
 
-@dataclass(eq=False, repr=False)
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint:
+    """What a loader found. It never changes: whoever learns more makes a new one with the methods below."""
+
     path: str
     kind: str
     title: str
@@ -32,10 +45,14 @@ class Checkpoint:
     model_folders: list[Folder] = field(default_factory=list)
     """The enclosing checkpoint folder, one per node, where its config and Trainer's files lie. May be empty."""
     weights: dict[str, AnyTensor] = field(default_factory=dict)
-    trainable: set[str] | None = None
+    no_weights: NoWeights | None = None
+    trainable: Set[str] | None = None
     """None where the checkpoint does not record it."""
-    step: int | None = None
+    held_dtypes: Mapping[str, DType] = field(default_factory=dict)
+    """The dtype in which the run held each weight. Empty unless that can differ from the one in `weights`."""
     training_dtype: DType | None = None
+    """The dtype in which the run held most of them, if it is recorded."""
+    step: int | None = None
     state: Value = None
     """The whole tree that the weights were found in, for the layouts that have one."""
     key: str = ""
@@ -48,37 +65,62 @@ class Checkpoint:
     """Why the weights cannot be had or trusted. With any of these, `weights` may be partial or wrong."""
     findings: list[Finding] = field(default_factory=list)
     """What else is wrong. The files have findings of their own."""
-    undecided: Finding | None = None
-    """Why an intact checkpoint has no `weights`: it holds none, several sets, or a layout that we do not merge."""
+
+    def holding(self: Self, found: Weights) -> Self:
+        """The same checkpoint with these weights."""
+        return replace(
+            self,
+            weights=found.tensors,
+            no_weights=found.no_weights,
+            trainable=found.trainable,
+            key=found.key,
+            left_out=list(found.left_out),
+            remarks=[*self.remarks, *found.remarks],
+        )
+
+    def adding(
+        self: Self, *, faults: Iterable[Finding] = (), findings: Iterable[Finding] = (), remarks: Iterable[str] = ()
+    ) -> Self:
+        """The same checkpoint with more to say."""
+        return replace(
+            self,
+            faults=[*self.faults, *faults],
+            findings=[*self.findings, *findings],
+            remarks=[*self.remarks, *remarks],
+        )
+
+    def stopped_by(self: Self, reason: Finding) -> Self:
+        """The checkpoint whose loading ended here. A layout that we do not merge is no fault, only a warning."""
+        if reason.code != Code.UNSUPPORTED_LAYOUT:
+            return self.adding(faults=[reason])
+        unmerged = replace(self, weights={}, no_weights=NoWeights(Reason.NOT_MERGED, reason))
+        return unmerged.adding(findings=[replace(reason, severity=Severity.WARNING)])
+
+    def lacks_weights(self, *reasons: Reason) -> bool:
+        """Whether it has no fault, and gives no weights for one of these reasons."""
+        return not self.faults and self.no_weights is not None and self.no_weights.reason in reasons
 
     def require_weights(self) -> None:
-        if reason := self.faults[0] if self.faults else self.undecided:
-            raise CheckpointError(reason)
+        """Raise unless all the weights are there and can be trusted."""
+        if self.faults:
+            raise CheckpointError(self.faults[0])
+        if self.no_weights:
+            raise CheckpointError(self.no_weights.finding)
 
-    def record_failure(self, reason: Finding) -> None:
-        """A layout that we do not merge stops a conversion, but for a scan it is only a warning."""
-        if reason.code == Code.UNSUPPORTED_LAYOUT:
-            self.weights, self.undecided = {}, reason
-            self.findings.append(replace(reason, severity=Severity.WARNING))
-        else:
-            self.faults.append(reason)
+    @property
+    def undecided(self) -> Finding | None:  # SHIM
+        return self.no_weights.finding if self.no_weights else None
 
-    def narrow_to(self, key: str) -> None:
-        """Keep the weights under a dotted prefix, and take it off their names."""
-        if not key:
-            return
-        every, prefix = self.weights, f"{key}."
-        self.weights = {name.removeprefix(prefix): tensor for name, tensor in every.items() if name.startswith(prefix)}
-        self.left_out += [name for name in every if not name.startswith(prefix)]
-        if self.trainable is not None:
-            self.trainable = {name for name in self.weights if prefix + name in self.trainable}
-        if not self.weights:
-            help = Help("see what it holds", command("show", self.path))
-            self.undecided = error(Code.NO_WEIGHTS, self.path, f"it holds no weights under {key}", help)
+    @property
+    def copies_of_masters(self) -> list[Tensor]:
+        """The weights a second time in the run's own dtype, for a layout that stores both."""
+        return []
 
-    def paths_of_weights(self) -> set[str]:
-        tensors = (tensor for tensor in self.weights.values() if isinstance(tensor, Tensor))
-        return {piece.storage.source.path for tensor in tensors for piece in tensor.pieces}
+    def storages_of_weights(self) -> Iterator[Storage]:
+        """The storage of every piece of every weight, with repeats."""
+        for tensor in self.weights.values():
+            if isinstance(tensor, Tensor):
+                yield from (piece.storage for piece in tensor.pieces)
 
     @property
     def aliases(self) -> dict[str, str]:
@@ -87,21 +129,3 @@ class Checkpoint:
     @property
     def parameters(self) -> int:
         return count_parameters(self.weights)
-
-
-def count_parameters(weights: dict[str, AnyTensor]) -> int:
-    """A tied tensor counts once."""
-    aliases = find_aliases(weights)
-    return sum(tensor.numel for name, tensor in weights.items() if name not in aliases)
-
-
-def find_aliases(weights: dict[str, AnyTensor] | dict[str, Tensor]) -> dict[str, str]:
-    """Each later name of a tied tensor, with its first name."""
-    first: dict[Hashable, str] = {}
-    return {
-        name: original
-        for name, tensor in weights.items()
-        if isinstance(tensor, Tensor)
-        and 0 not in tensor.shape
-        and (original := first.setdefault(tensor.identity, name)) != name
-    }

@@ -1,17 +1,23 @@
 """Weights split into Hub shards, and whether their index tells the truth."""
 
+from collections.abc import Iterator
+
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, refusal
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.text import counted, listed
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.index_name import index_name_for
 from ckpt_doctor.loaders.discovery.survey import Candidate
 from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.formats.json_files import read_json_object
-from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
-from ckpt_doctor.loaders.layouts.state_dicts import flattened
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
+from ckpt_doctor.loaders.layouts.flattening import flatten
+from ckpt_doctor.loaders.layouts.hollow import check_hollow
+from ckpt_doctor.loaders.layouts.unmerged import partial_tensors
+from ckpt_doctor.loaders.layouts.weights import Weights
 
 _MOST_SHARDS = 100_000
 _FETCH = "download or copy it; a shard's tensors are nowhere else"
@@ -19,7 +25,7 @@ _FETCH = "download or copy it; a shard's tensors are nowhere else"
 
 def load_index(source: Source) -> File:
     """Its root is the map from tensor name to file name."""
-    file = File(source, "shard-index")
+    file = File(source, FileFormat.SHARD_INDEX)
     help = _rebuild(source.path.rpartition("/")[0] or ".")
     try:
         content = read_json_object(source, Code.BAD_INDEX, help)
@@ -34,31 +40,49 @@ def load_index(source: Source) -> File:
     return file
 
 
-def load_hub_shards(candidate: Candidate, files: FileCache) -> Checkpoint:
-    checkpoint = Checkpoint(candidate.path, "hub-shards", "Hub shards", model_folders=candidate.folders)
+def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkpoint:
     index = next((load_index(s) for name, s in candidate.sources.items() if names.HUB_INDEX.fullmatch(name)), None)
     sources = {name: source for name, source in candidate.sources.items() if not names.HUB_INDEX.fullmatch(name)}
     shards = dict(zip(sources, files.load_all(sources.values()), strict=True))
-    checkpoint.files = [*shards.values(), *([index] if index else [])]
-    checkpoint.title = counted(len(shards), "Hub shard") if shards else "Index of Hub shards"
-    if index and index.root is not None:
-        checkpoint.faults += _against_file_names(index, shards, candidate.path)
-    elif index and not shards:
-        checkpoint.faults += index.errors
-    else:
-        checkpoint.faults += _by_numbering(shards, candidate.path)
-    checkpoint.faults += [finding for shard in shards.values() for finding in shard.errors]
-    if checkpoint.faults:
-        return checkpoint
-    shard_of = _collect(checkpoint, shards)
+    title = counted(len(shards), "Hub shard") if shards else "Index of Hub shards"
+    members = [*shards.values(), index] if index else list(shards.values())
+    checkpoint = Checkpoint(candidate.path, "hub-shards", title, members, candidate.folders)
+    if reason := partial_tensors(members, candidate.path):
+        return checkpoint.stopped_by(reason)
+    if faults := _check_files(index, shards, candidate.path):
+        return checkpoint.adding(faults=faults)
+    try:
+        contents = {name: flatten(file.root, file.path) for name, file in shards.items()}
+    except CheckpointError as failure:
+        return checkpoint.stopped_by(failure.finding)
+    tensors = {name: tensor for content in contents.values() for name, tensor in content.tensors.items()}
+    weights = Weights(tensors, left_out=[name for content in contents.values() for name in content.left_out])
+    checkpoint = checkpoint.holding(weights).adding(faults=_check_repeats(shards, contents))
     if index is None:
-        match = names.HUB_SHARD.fullmatch(next(iter(shards)))
-        path = f"{candidate.path}/{match['stem']}{match['suffix']}.index.json" if match else candidate.path
-        message = "the shards are all there, but their index is missing"
-        checkpoint.findings.append(error(Code.BAD_INDEX, path, message, _rebuild(candidate.path)))
+        checkpoint = checkpoint.adding(findings=[_missing_index(next(iter(shards)), candidate.path)])
     elif index.root is not None:
-        _against_tensor_names(checkpoint, index, shard_of)
-    return checkpoint
+        checkpoint = _against_tensor_names(checkpoint, index, contents)
+    return checkpoint.holding(weights.under(choice.prefix, candidate.path)) if tensors else checkpoint
+
+
+def check(checkpoint: Checkpoint, files: FileCache) -> Checkpoint:
+    return checkpoint.adding(faults=check_hollow(checkpoint, files))
+
+
+def _check_files(index: File | None, shards: dict[str, File], folder: str) -> list[Finding]:
+    """The shards that are missing, damaged or from another save."""
+    if index and index.root is not None:
+        faults = _against_file_names(index, shards, folder)
+    elif index and not shards:
+        faults = index.errors
+    else:
+        faults = _by_numbering(shards, folder)
+    return faults + [finding for shard in shards.values() for finding in shard.errors]
+
+
+def _missing_index(shard: str, folder: str) -> Finding:
+    path = f"{folder}/{index_name_for(shard)}"
+    return error(Code.BAD_INDEX, path, "the shards are all there, but their index is missing", _rebuild(folder))
 
 
 def _rebuild(folder: str) -> str:
@@ -101,23 +125,23 @@ def _against_file_names(index: File, shards: dict[str, File], folder: str) -> li
     return _missing(absent, folder) + [error(Code.MIXED_SHARDS, file.path, message, help) for file in surplus.values()]
 
 
-def _collect(checkpoint: Checkpoint, shards: dict[str, File]) -> dict[str, str]:
-    """Add each shard's tensors, and return the shard of each."""
+def _check_repeats(shards: dict[str, File], contents: dict[str, Weights]) -> Iterator[Finding]:
+    """Find shards that hold a tensor which an earlier one holds too."""
     shard_of: dict[str, str] = {}
-    for shard_name, file in shards.items():
-        tensors = flattened(file.root, file.path, checkpoint.left_out)
-        if repeated := [name for name in tensors if name in shard_of]:
+    for shard, content in contents.items():
+        if repeated := [name for name in content.tensors if name in shard_of]:
             message = f"{listed(repeated, 2)} also in {shard_of[repeated[0]]}, so the shards are from different saves"
-            checkpoint.faults.append(error(Code.MIXED_SHARDS, file.path, message, "download or copy the shards again"))
-        checkpoint.weights |= tensors
-        shard_of |= dict.fromkeys(tensors, shard_name)
-    return shard_of
+            yield error(Code.MIXED_SHARDS, shards[shard].path, message, "download or copy the shards again")
+        shard_of |= dict.fromkeys(content.tensors, shard)
 
 
-def _against_tensor_names(checkpoint: Checkpoint, index: File, shard_of: dict[str, str]) -> None:
+def _against_tensor_names(checkpoint: Checkpoint, index: File, contents: dict[str, Weights]) -> Checkpoint:
+    """Add what is wrong with the index. A tensor that no shard holds is a fault; a misplaced one is not."""
+    shard_of = {name: shard for shard, content in contents.items() for name in content.tensors}
     if lost := [name for name in index.root if name not in shard_of and name not in checkpoint.left_out]:
         message = f"no shard holds {listed(lost)}, which it places in {index.root[lost[0]]}"
-        checkpoint.faults.append(error(Code.BAD_INDEX, index.path, message, "download or copy that shard again"))
-    elif wrong := [name for name, shard in shard_of.items() if index.root.get(name) != shard]:
+        return checkpoint.stopped_by(error(Code.BAD_INDEX, index.path, message, "download or copy that shard again"))
+    if wrong := [name for name, shard in shard_of.items() if index.root.get(name) != shard]:
         message = f"it does not place {listed(wrong)} in the shard that holds it"
-        checkpoint.findings.append(error(Code.BAD_INDEX, index.path, message, _rebuild(checkpoint.path)))
+        return checkpoint.adding(findings=[error(Code.BAD_INDEX, index.path, message, _rebuild(checkpoint.path))])
+    return checkpoint

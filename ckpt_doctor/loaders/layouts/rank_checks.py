@@ -1,7 +1,6 @@
 """Whether the ranks' files belong together. No such file records its rank, its step or its run outright."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 
 from ckpt_doctor.core.codes import Code
@@ -10,14 +9,26 @@ from ckpt_doctor.core.help import SAME_SAVE
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.tensors.sampling import peek, sample_places
-from ckpt_doctor.core.values.numbers import as_count
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
 _RANK_IN_NAME = re.compile(r"(?:rank|layer|expert)_([0-9]+)")
 
 
-def check_inner_names(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """A torch zip keeps the name that it was saved under."""
+def check_ranks(checkpoint: Checkpoint, *, repeats_ties: bool = False) -> Checkpoint:
+    """Add a fault for each file of the weights that is another rank's, be it by its inner name or by its values.
+
+    `repeats_ties` is for a layout that writes tied weights once under each name, maybe to two files.
+    """
+    misnamed = list(_check_inner_names(checkpoint))
+    used = {storage.source.path for storage in checkpoint.storages_of_weights()} if misnamed else set()
+    faults = [finding for finding in misnamed if finding.path in used]
+    if not faults:
+        faults = list(_check_duplicates(checkpoint, repeats_ties))
+    return checkpoint.adding(faults=faults, findings=[finding for finding in misnamed if finding.path not in used])
+
+
+def _check_inner_names(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Find files that were renamed to another rank. A torch zip keeps the name that it was saved under."""
     for file in checkpoint.files:
         saved_as, named = _RANK_IN_NAME.findall(file.inner_name), _RANK_IN_NAME.findall(file.source.name)
         if saved_as and saved_as != named:
@@ -25,24 +36,26 @@ def check_inner_names(checkpoint: Checkpoint) -> Iterator[Finding]:
             yield error(Code.MIXED_SHARDS, file.path, message, SAME_SAVE)
 
 
-def check_duplicates(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """Two ranks' shares of the weights are never equal, unless they are constant."""
+def _check_duplicates(checkpoint: Checkpoint, repeats_ties: bool) -> Iterator[Finding]:
+    """Find a rank file that is a copy of another. Two shares of the weights are never equal, unless constant."""
     shares: dict[str, dict[Storage, Tensor]] = {}
     for tensor in checkpoint.weights.values():
         if isinstance(tensor, Tensor) and len(tensor.pieces) > 1:
             for piece in tensor.pieces:
                 shares.setdefault(piece.storage.source.path, {})[piece.storage] = tensor
     alike: dict[tuple[object, ...], list[str]] = {}
-    # DCP writes tied weights once under each name, maybe to two files, so there only shares of one tensor count.
-    per_tensor = checkpoint.kind == "dcp"
     for path, storages in shares.items():
-        marks = tuple((storage.size, storage.crc, per_tensor and id(tensor)) for storage, tensor in storages.items())
+        # Where ties are repeated, only the shares of one and the same tensor count as copies.
+        marks = tuple((storage.size, storage.crc, repeats_ties and id(tensor)) for storage, tensor in storages.items())
         alike.setdefault(marks, []).append(path)
-    for paths in (paths for paths in alike.values() if len(paths) > 1):
+    for paths in alike.values():
+        if len(paths) == 1:
+            continue
         first_with: dict[str, str] = {}
         for path in paths:
             sample = _sample(*max(shares[path].items(), key=lambda share: share[0].size))
-            if len(set(sample)) > 2 and (first := first_with.setdefault(repr(sample), path)) != path:
+            first = first_with.setdefault(repr(sample), path)
+            if first != path and len(set(sample)) > 2:
                 message = f"it holds the same weights as {first.rpartition('/')[2]}, so one is a copy of the other"
                 yield error(Code.MIXED_SHARDS, path, message, SAME_SAVE)
 
@@ -51,19 +64,3 @@ def _sample(storage: Storage, tensor: Tensor) -> list[float]:
     items = storage.size // tensor.stored.size
     whole = Tensor.filling(storage, tensor.stored, (items,))
     return [number for place in sample_places(0, items) for number in peek(whole, *place) or ()]
-
-
-def check_step_counters(counters: list[Tensor], expected: int | None) -> Iterator[Finding]:
-    """Parameters may have been stepped unequally often, but not exactly by the file that holds their counter."""
-    steps: dict[str, list[int | None]] = {}
-    for counter in counters:
-        steps.setdefault(counter.pieces[0].storage.source.path if counter.pieces else "", []).append(as_count(counter))
-    if sum(map(len, steps.values())) < 2 * len(steps) or any(len(set(found)) > 1 for found in steps.values()):
-        return
-    votes = Counter(found[0] or 0 for found in steps.values())
-    usual = max(votes, key=lambda step: (votes[step], step == expected, step), default=0)
-    for path, found in steps.items():
-        if (found[0] or 0) != usual:
-            yield error(
-                Code.MIXED_SHARDS, path, f"it is from optimizer step {found[0]}, the rest from {usual}", SAME_SAVE
-            )

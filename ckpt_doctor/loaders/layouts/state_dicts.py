@@ -1,111 +1,72 @@
-"""Finds the weights in a tree of values, and gives them their state_dict names."""
+"""Finds where in a tree of values the weights are."""
 
 import re
-from collections.abc import Iterator
+from dataclasses import replace
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, error
 from ckpt_doctor.core.help import Help, command
-from ckpt_doctor.core.tensors.dtypes import UINT8
-from ckpt_doctor.core.tensors.recipes import AnyTensor, RawStorage, SpecialTensor, Tensor
+from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.text import listed
-from ckpt_doctor.core.values.descent import Allowance, Descent, descend
+from ckpt_doctor.core.values.descent import Allowance
+from ckpt_doctor.core.values.keys import follow
 from ckpt_doctor.core.values.numbers import as_count
-from ckpt_doctor.core.values.tree import Array, Instance, Members, Ordered, Value, key_text, walk
+from ckpt_doctor.core.values.tree import Array, Instance, Ordered, Value, walk
+from ckpt_doctor.loaders.formats.detection import HEAD_SIZE, starts_like_a_checkpoint
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
-
-_TENSORS = (Tensor, SpecialTensor)
-_WEIGHTS_KEY = re.compile(r"(?:.*_)?(?:state_?dict|model|module|net|network|weights|params|ema)(?:_.*)?", re.I)
-_TRAINING_KEY = re.compile(
-    r"(?:.*_)?(?:opt|optim|optimi[sz]ers?|schedulers?|rng|scaler|amp|callbacks|loops|criterion)(?:_.*|[A-Z]|[0-9]+)?"
-    r"|hyper_parameters|hparams|random_states?|train_args|args|cfg|config"
+from ckpt_doctor.loaders.layouts.flattening import (
+    PARAMETER_NAME,
+    entries_of,
+    flatten,
+    holds_tensors,
+    is_generator_state,
+    is_training_state,
+    named_children,
 )
-_MODEL_KEY = re.compile(r".*_(?:model|net)")
-_PARAMETER_NAME = re.compile(r"(?:^|\.)(?:weight|bias)$")
+from ckpt_doctor.loaders.layouts.flattening import is_module as is_module  # SHIM
+from ckpt_doctor.loaders.layouts.weights import NoWeights, Reason, Weights
+
+_WEIGHTS_KEY = re.compile(r"(?:.*_)?(?:state_?dict|model|module|net|network|weights|params|ema)(?:_.*)?", re.I)
 _USUAL_KEYS = ("model", "module", "state_dict", "model_state_dict")
 _STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num", "iter")
-_SCRIPT_BOOKKEEPING = ("training", "_is_full_backward_hook")
 _DEEPEST_PLACE = 4
 
 _Place = tuple[str, Value]
 
 
-def take_weights(checkpoint: Checkpoint, key: str | None) -> None:
-    """Fill in the weights, the step and what is left out from `checkpoint.state`, or say why there are none."""
-    root = checkpoint.state
-    entries = _entries(root) or {}
+def find_weights(root: Value, key: str | None, path: str) -> Weights:
+    """The weights at a dotted key or, without one, wherever they plainly are. Raises if two get one name."""
+    found = _only_set(root, path) if key is None else _at_key(root, key.strip("."), path)
+    if found.tensors or found.no_weights:
+        return found
+    where = f" under {key}" if key else ""
+    return replace(found, no_weights=NoWeights.at(path, f"it holds no weights{where}", _look_inside(path)))
+
+
+def find_step(root: Value) -> int | None:
+    """The step that a training loop recorded beside the weights."""
+    entries = entries_of(root) or {}
     steps = (as_count(entries.get(name)) for name in _STEP_KEYS)
-    checkpoint.step = next((step for step in steps if step is not None), checkpoint.step)
+    return next((step for step in steps if step is not None), None)
+
+
+def take_weights(checkpoint: Checkpoint, key: str | None) -> None:  # SHIM
     try:
-        if key is None:
-            _take_alone(checkpoint, _plausible_places(root, checkpoint.path))
-        else:
-            _take_at(checkpoint, key.strip("."))
+        vars(checkpoint).update(vars(checkpoint.holding(find_weights(checkpoint.state, key, checkpoint.path))))
     except CheckpointError as failure:
         checkpoint.faults.append(failure.finding)
-    if not checkpoint.weights and not checkpoint.undecided:
-        where = f" under {key}" if key else ""
-        help = Help("see what it holds, and name the place with --key", command("show", checkpoint.path))
-        checkpoint.undecided = error(Code.NO_WEIGHTS, checkpoint.path, f"it holds no weights{where}", help)
 
 
-def flattened(state_dict: Value, path: str, left_out: list[str]) -> dict[str, AnyTensor]:
-    """The tensors of a value that is known to be a state dict. Its other entries are added to `left_out`."""
-    collected = Checkpoint(path, "", "")
-    descend(_Flattener(collected, skips_training_state=False, takes_arrays=False).visit("", state_dict), path)
-    left_out += collected.left_out
-    return collected.weights
-
-
-def is_module(value: Value) -> bool:
-    return isinstance(value, Instance) and all(
-        isinstance(value.fields.get(part), dict) for part in ("_parameters", "_buffers", "_modules")
-    )
-
-
-def is_training_state(name: str, value: Value) -> bool:
-    """Optimizers, schedulers and the like, which hold tensors that are no weights."""
-    entries = _entries(value) or (value.fields if isinstance(value, Instance) else {})
-    if "param_groups" in entries:
-        return True
-    if isinstance(value, _TENSORS) or _MODEL_KEY.fullmatch(name):
-        return False
-    if is_module(value):
-        return name == "criterion"
-    return bool(_TRAINING_KEY.fullmatch(name))
-
-
-def _entries(value: Value) -> dict[Value, Value] | None:
-    """The contents of anything that acts as a dict."""
-    if isinstance(value, dict):
-        return value
-    if isinstance(value, Instance):
-        if value.name.startswith("__torch__.") and isinstance(value.state, dict):
-            return {name: each for name, each in value.state.items() if name not in _SCRIPT_BOOKKEEPING}
-        if value.items:
-            return value.items
-    return None
-
-
-def _named_children(value: Value) -> Iterator[_Place]:
-    if (entries := _entries(value)) is not None:
-        yield from ((key_text(key), child) for key, child in entries.items())
-    elif type(value) in (list, tuple):
-        yield from ((str(index), child) for index, child in enumerate(value))
-    elif isinstance(value, Instance) and not is_module(value):
-        yield from ((key_text(key), child) for key, child in value.fields.items())
+def _look_inside(path: str) -> Help:
+    return Help("see what it holds, and name the place with --key", command("show", path))
 
 
 def _looks_like_a_state_dict(value: Value) -> bool:
     if is_module(value) or (isinstance(value, Instance) and value.name.startswith("__torch__.")):
         return True
-    names = (name for name, child in _named_children(value) if isinstance(child, (*_TENSORS, Array)))
+    names = (name for name, child in named_children(value) if isinstance(child, AnyTensor | Array))
     has_metadata = isinstance(value, Ordered) and isinstance(value.attributes, dict)
-    return any(has_metadata or _PARAMETER_NAME.search(name) for name in names)
-
-
-def _holds_tensors(value: Value) -> bool:
-    return any(isinstance(each, (*_TENSORS, RawStorage)) for _, each in walk(value))
+    return any(has_metadata or PARAMETER_NAME.search(name) for name in names)
 
 
 def _plausible_places(root: Value, path: str) -> list[_Place]:
@@ -124,13 +85,13 @@ def _plausible_places(root: Value, path: str) -> list[_Place]:
         is_named = any(_WEIGHTS_KEY.fullmatch(place.partition(".")[0]) for place, _ in nested)
         return whole + nested if is_named else whole
     # FSDP gives all ranks but the first an empty state dict. A loss that is saved beside it is not the model.
-    empty = [(name, child) for name, child in _named_children(root) if name in _USUAL_KEYS and _entries(child) == {}]
+    empty = [(name, child) for name, child in named_children(root) if name in _USUAL_KEYS and entries_of(child) == {}]
     return nested or empty[:1] or whole
 
 
 def _nested_places(value: Value, prefix: str, depth: int, allowance: Allowance) -> list[_Place]:
     found: list[_Place] = []
-    for name, child in _named_children(value):
+    for name, child in named_children(value):
         allowance.spend()
         if not isinstance(child, (dict, list, tuple, Instance)) or is_training_state(name, child):
             continue
@@ -138,134 +99,76 @@ def _nested_places(value: Value, prefix: str, depth: int, allowance: Allowance) 
         inner = [] if is_state_dict or depth == 1 else _nested_places(child, f"{prefix}{name}.", depth - 1, allowance)
         if inner:
             found += inner
-        elif (is_state_dict or _WEIGHTS_KEY.fullmatch(name)) and _holds_tensors(child):
+        elif (is_state_dict or _WEIGHTS_KEY.fullmatch(name)) and holds_tensors(child):
             found.append((prefix + name, child))
     return found
 
 
-def _take_alone(checkpoint: Checkpoint, places: list[_Place]) -> None:
+def _only_set(root: Value, path: str) -> Weights:
+    """The weights at the one plausible place, or the reason why there is no such place."""
+    places = _plausible_places(root, path)
+    if not places:
+        return Weights()
     if len(places) > 1:
-        names = [place or "." for place, _ in places]
-        message = f"it holds {len(places)} sets of weights: {listed(names, 12)}"
-        cure = command("convert", checkpoint.path, "--to", "safetensors", "--key", names[0])
-        help = Help("choose one with --key, or all of them with `--key .`, as in", cure)
-        checkpoint.undecided = error(Code.AMBIGUOUS, checkpoint.path, message, help)
-    elif places:
-        place, value = places[0]
-        _flatten(checkpoint, place, value, skips_training_state=not place)
-        if strays := [name for name, other in _beside(checkpoint.state, place) if _may_be_weights(name, other)]:
-            checkpoint.remarks.append(f"took {place}, and not the tensors in {listed(strays)}; --key chooses another")
+        keys = [place or "." for place, _ in places]
+        message = f"it holds {len(places)} sets of weights: {listed(keys, 12)}"
+        example = command("convert", path, "--to", "safetensors", "--key", keys[0])
+        help = Help("choose one with --key, or all of them with `--key .`, as in", example)
+        return Weights(no_weights=NoWeights(Reason.SEVERAL, error(Code.AMBIGUOUS, path, message, help)))
+    place, value = places[0]
+    beside = follow(root, place, named_children).beside
+    found = _weights_at(place, value, beside, path, skips_training_state=not place)
+    if not _looks_like_a_state_dict(value) and (reason := _why_no_model(found, root)):
+        return Weights(
+            left_out=[*found.tensors, *found.left_out], no_weights=NoWeights.at(path, reason, _look_inside(path))
+        )
+    if strays := [name for name, other in beside if _may_be_weights(name, other)]:
+        remark = f"took {place}, and not the tensors in {listed(strays)}; --key chooses another"
+        return replace(found, remarks=[*found.remarks, remark])
+    return found
+
+
+def _why_no_model(found: Weights, root: Value) -> str | None:
+    """Why tensors that no name marks as weights are something else, such as labels or a generator's state."""
+    tensors = found.tensors.values()
+    if not tensors:
+        return None
+    if found.left_out:
+        for place, value in walk(root):
+            if (
+                isinstance(value, (bytes, bytearray))
+                and len(value) >= HEAD_SIZE
+                and starts_like_a_checkpoint(bytes(value[:HEAD_SIZE]))
+            ):
+                return f"its model seems to be packed as the bytes of another file, in {place}"
+    if any(tensor.dtype.is_float or tensor.dtype.is_complex or not isinstance(tensor, Tensor) for tensor in tensors):
+        return None
+    if any(is_generator_state("", tensor) for tensor in tensors):
+        return "it holds the state of a random number generator, and no weights"
+    # A file of nothing but integer tensors is taken as it is: they are all that anyone could want from it.
+    if found.left_out and not found.key:
+        return f"it holds no weights, only whole numbers such as labels or counts, in {listed(found.tensors)}"
+    return None
 
 
 def _may_be_weights(place: str, value: Value) -> bool:
     """Floats outside the state dict, such as a learned temperature or a head whose names are its own."""
     if is_training_state(place.rpartition(".")[2], value):
         return False
-    inside = [value, *(child for _, child in _named_children(value))]
+    inside = [value, *(child for _, child in named_children(value))]
     return any(
-        isinstance(each, _TENSORS) and each.dtype.is_float and (each.shape or each.is_parameter) for each in inside
+        isinstance(each, AnyTensor) and each.dtype.is_float and (each.shape or each.is_parameter) for each in inside
     )
 
 
-def _take_at(checkpoint: Checkpoint, key: str) -> None:
-    place, value, rest = "", checkpoint.state, key
-    while rest:
-        inside = [(name, child) for name, child in _named_children(value) if f"{rest}.".startswith(f"{name}.")]
-        if not inside:
-            break
-        name, value = max(inside, key=lambda each: len(each[0]))
-        place, rest = f"{place}.{name}".lstrip("."), rest[len(name) + 1 :]
-    _flatten(checkpoint, place, value, skips_training_state=False)
-    checkpoint.narrow_to(rest)  # The key may go on into the dotted names of a state dict.
-    checkpoint.key = key
+def _at_key(root: Value, key: str, path: str) -> Weights:
+    place, value, rest, beside = follow(root, key, named_children)
+    found = _weights_at(place, value, beside, path, skips_training_state=False)
+    return replace(found.under(rest, path), key=key)  # The key may go on into the dotted names of a state dict.
 
 
-def _flatten(checkpoint: Checkpoint, place: str, value: Value, *, skips_training_state: bool) -> None:
-    checkpoint.key = place
-    checkpoint.left_out = [name for name, _ in _beside(checkpoint.state, place)]
-    flattener = _Flattener(checkpoint, skips_training_state, takes_arrays=not _holds_tensors(value))
-    if isinstance(value, _TENSORS):
-        flattener.add(place.rpartition(".")[2] or "tensor", value)
-    else:
-        descend(flattener.visit("", value), checkpoint.path)
-    if flattener.met_module or any(tensor.is_parameter for tensor in checkpoint.weights.values()):
-        checkpoint.trainable = {name for name, tensor in checkpoint.weights.items() if tensor.requires_grad}
-
-
-def _beside(value: Value, place: str) -> Iterator[_Place]:
-    """Whatever is passed on the way down to `place`."""
-    prefix = ""
-    while place:
-        following = None
-        for name, child in _named_children(value):
-            if following is None and f"{place}.".startswith(f"{name}."):
-                following = name, child
-            else:
-                yield prefix + name, child
-        if following is None:
-            return
-        name, value = following
-        prefix, place = f"{prefix}{name}.", place[len(name) + 1 :]
-
-
-class _Flattener:
-    def __init__(self, checkpoint: Checkpoint, skips_training_state: bool, takes_arrays: bool) -> None:
-        self._checkpoint = checkpoint
-        self._skips_training_state, self._takes_arrays = skips_training_state, takes_arrays
-        self._allowance = Allowance(checkpoint.path)
-        self._entered: set[int] = set()
-        self._barren: set[int] = set()
-        self.met_module = False
-
-    def add(self, name: str, tensor: AnyTensor) -> None:
-        if name in self._checkpoint.weights:
-            message = f"two tensors would both be named {name}"
-            raise CheckpointError(error(Code.NAME_CLASH, self._checkpoint.path, message, "choose a subtree with --key"))
-        self._checkpoint.weights[name] = tensor
-
-    def visit(self, name: str, value: Value) -> Descent[None]:
-        checkpoint, prefix = self._checkpoint, f"{name}." if name else ""
-        tensors_before, left_before = len(checkpoint.weights), len(checkpoint.left_out)
-        self._entered.add(id(value))
-        for key, child in self._contents(value):
-            self._allowance.spend(1 + len(prefix) // 64)
-            if isinstance(child, Array) and not child.is_scalar and (self._takes_arrays or _PARAMETER_NAME.search(key)):
-                child = child.as_tensor(checkpoint.path)
-            if isinstance(child, _TENSORS):
-                self.add(prefix + key, child)
-            elif self._passes_over(value, key, child):
-                checkpoint.left_out.append(prefix + key)
-            elif is_module(child) or _entries(child) is not None or type(child) in (list, tuple):
-                yield self.visit(prefix + key, child)
-            elif _holds_tensors(child):
-                held_by = child.name if isinstance(child, Instance) else type(child).__name__
-                self.add(prefix + key, SpecialTensor(UINT8, (0,), "opaque", held_by))
-            else:
-                self._barren.add(id(child))
-                checkpoint.left_out.append(prefix + key)
-        self._entered.discard(id(value))
-        if name and len(checkpoint.weights) == tensors_before:
-            self._barren.add(id(value))
-            checkpoint.left_out[left_before:] = [] if is_module(value) else [name]
-
-    def _passes_over(self, parent: Value, key: str, child: Value) -> bool:
-        if not isinstance(child, (dict, list, tuple, Instance, Members)):
-            return True
-        if id(child) in self._entered or id(child) in self._barren:
-            return True
-        return self._skips_training_state and not is_module(parent) and is_training_state(key, child)
-
-    def _contents(self, value: Value) -> Iterator[_Place]:
-        if not is_module(value):
-            yield from _named_children(value)
-            return
-        self.met_module = True
-        fields = value.fields
-        unsaved = fields.get("_non_persistent_buffers_set")
-        hidden = {key_text(name) for name in unsaved.items} if isinstance(unsaved, Members) else set()
-        if fields.get("_state_dict_hooks"):
-            self._checkpoint.remarks.append(f"{value.name} has state_dict hooks, which were not run")
-        for part in ("_parameters", "_buffers", "_modules"):
-            for name, child in _named_children(fields[part]):
-                if child is not None and not (part == "_buffers" and name in hidden):
-                    yield name, child
+def _weights_at(place: str, value: Value, beside: list[_Place], path: str, *, skips_training_state: bool) -> Weights:
+    if isinstance(value, AnyTensor):
+        value = {place.rpartition(".")[2] or "tensor": value}
+    found = flatten(value, path, skips_training_state=skips_training_state, takes_arrays=not holds_tensors(value))
+    return replace(found, key=place, left_out=[*(name for name, _ in beside), *found.left_out])

@@ -1,12 +1,17 @@
 """Layouts that are recognised and scanned, but whose slices are not joined."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import error
+from ckpt_doctor.core.findings import Finding, error
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.survey import Candidate
 from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
+from ckpt_doctor.loaders.layouts.rank_checks import check_ranks
 
 _NOT_MERGED = {
     "megatron": ("Megatron-LM checkpoint", "convert it with Megatron-LM's tools/checkpoint/convert.py"),
@@ -21,8 +26,17 @@ _NOT_MERGED = {
 }
 
 
-def sliced_layout(name: str, folders: list[Folder]) -> str | None:
-    """The layout that a lone file is one slice of, going by its name and its neighbours."""
+def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkpoint:
+    checkpoint = Checkpoint(candidate.path, "", "", files.load_all(candidate.sources.values()))
+    return as_unmerged(checkpoint, candidate.layout.name)
+
+
+def check(checkpoint: Checkpoint, files: FileCache) -> Checkpoint:
+    return check_ranks(checkpoint)
+
+
+def sliced_kind(name: str, folders: list[Folder]) -> str | None:
+    """The kind of checkpoint that a lone file is one slice of, going by its name and its neighbours."""
     if names.MEGATRON_FILE.fullmatch(name):
         return "megatron"
     if name == "fp32.pt" and any(folder.parent and folder.parent.name == "zero" for folder in folders):
@@ -33,13 +47,18 @@ def sliced_layout(name: str, folders: list[Folder]) -> str | None:
     return None
 
 
-def load_unmerged(candidate: Candidate, files: FileCache) -> Checkpoint:
-    checkpoint = Checkpoint(candidate.path, "", "", files.load_all(candidate.sources.values()))
-    refuse_unmerged(checkpoint, candidate.layout)
-    return checkpoint
+def as_unmerged(checkpoint: Checkpoint, kind: str) -> Checkpoint:
+    """The checkpoint without its weights, and with the advice for this kind."""
+    title, help = _NOT_MERGED[kind]
+    message = f"the weights of a {title} are not merged here: its files do not record how they fit together"
+    reason = error(Code.UNSUPPORTED_LAYOUT, checkpoint.path, message, help)
+    return replace(checkpoint, kind=kind, title=title).stopped_by(reason)
 
 
-def refuse_unmerged(checkpoint: Checkpoint, layout: str) -> None:
-    checkpoint.kind, (checkpoint.title, help) = layout, _NOT_MERGED[layout]
-    message = f"the weights of a {checkpoint.title} are not merged here: its files do not record how they fit together"
-    checkpoint.record_failure(error(Code.UNSUPPORTED_LAYOUT, checkpoint.path, message, help))
+def partial_tensors(files: Iterable[File], path: str) -> Finding | None:
+    """The refusal of safetensors files in which DCP's Hugging Face writer left each rank's slices."""
+    if not any("DCP_SHARDING_INFO" in file.metadata for file in files):
+        return None
+    message = "its files hold one rank's part of each tensor under the full name"
+    help = "join them with torch.distributed.checkpoint's consolidate_safetensors_files"
+    return error(Code.UNSUPPORTED_LAYOUT, path, message, help)

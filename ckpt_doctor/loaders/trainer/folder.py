@@ -12,12 +12,12 @@ from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.values.tree import Instance, Symbol, Value
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.steps import series, step_name
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 from ckpt_doctor.loaders.trainer.fields import FIELDS, Version
 from ckpt_doctor.loaders.trainer.state import StateText, read_state_text
 
-CHECKPOINT_FOLDER = re.compile(r"(?P<tmp>tmp-)?checkpoint-(?P<step>[0-9]{1,18})")
 INCOMPLETE_MARK = "checkpoint-is-incomplete.txt"
 LOSSES_HEADING = b"ckpt-doctor repair --allow-lossy gave up what follows. Delete this file to accept that.\n"
 RNG_FILE = re.compile(r"rng_state(?:_[0-9]+)?\.pth")
@@ -43,14 +43,14 @@ def parse_version(text: object) -> Version | None:
 
 
 def named_step(name: str) -> int | None:
-    match = CHECKPOINT_FOLDER.fullmatch(name)
-    return int(match["step"]) if match else None
+    """The step in a name that Trainer gave, such as checkpoint-500."""
+    named = step_name(name)
+    return named.number if named and named.is_trainers else None
 
 
 def checkpoints_in(run: Folder) -> list[Folder]:
-    """Those that Trainer named, oldest first."""
-    found = [folder for name, folder in run.folders.items() if CHECKPOINT_FOLDER.fullmatch(name)]
-    return sorted(found, key=lambda folder: (named_step(folder.name), not folder.name.startswith("tmp-")))
+    """The folders that Trainer named, oldest first."""
+    return series(folder for name, folder in run.folders.items() if named_step(name) is not None)
 
 
 class TrainerFolder:

@@ -1,7 +1,9 @@
 """The whole state_dict: masters where there are any, then frozen parameters and buffers."""
 
+from dataclasses import replace
+
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import CheckpointError, error, refusal
+from ckpt_doctor.core.findings import error, refusal
 from ckpt_doctor.core.tensors.recipes import AnyTensor, SpecialTensor, Tensor
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.loaders.layouts.deepspeed.masters import merge_masters
@@ -13,79 +15,94 @@ from ckpt_doctor.loaders.layouts.deepspeed.topology import Topology
 ModuleWeights = dict[str, AnyTensor]
 
 
-def take_module_weights(checkpoint: ZeroCheckpoint, topology: Topology, module_weights: ModuleWeights) -> None:
-    checkpoint.weights = module_weights
-    if topology.model.groups and not (topology.is_pipeline or topology.tag.experts):
-        trained = [name for group in topology.model.groups for name in group]
-        checkpoint.trainable = set(stored_names(topology.model, module_weights, trained, topology.stage))
+def with_module_weights(
+    checkpoint: ZeroCheckpoint, topology: Topology, module_weights: ModuleWeights
+) -> ZeroCheckpoint:
+    """The checkpoint with the weights as the run held them."""
+    model, trainable = topology.model, None
+    if model.groups and not (topology.is_pipeline or topology.tag.experts):
+        trained = [name for group in model.groups for name in group]
+        trainable = set(stored_names(model, module_weights, trained, topology.stage))
+    return replace(checkpoint, weights=module_weights, trainable=trainable)
 
 
-def take_masters(
+def with_masters(
     checkpoint: ZeroCheckpoint, topology: Topology, module_weights: ModuleWeights, ranks: list[list[OptimizerStates]]
-) -> None:
-    """`ranks` has the optimizer records of each pipeline stage."""
-    checkpoint.ranks = [rank for stage in ranks for rank in stage]
+) -> ZeroCheckpoint:
+    """The checkpoint with a master for each weight that has one. `ranks` has the records of each pipeline stage."""
+    model = topology.model
+    checkpoint = replace(checkpoint, ranks=[rank for stage in ranks for rank in stage])
     if any((rank.stage == 3) != (topology.stage == 3) for rank in checkpoint.ranks):
         message = "the model files and the optimizer files are of different ZeRO stages"
-        raise refusal(Code.MIXED_SHARDS, topology.model.file.path, message, "move the files of the other run away")
-    by_stage = [
-        merge_masters(model, stage, module_weights) for model, stage in zip(topology.models, ranks, strict=True)
-    ]
+        raise refusal(Code.MIXED_SHARDS, model.file.path, message, "move the files of the other run away")
+    by_stage = [merge_masters(each, stage, module_weights) for each, stage in zip(topology.models, ranks, strict=True)]
     masters = {name: tensor for stage in reversed(by_stage) for name, tensor in stage.items()}
-    stored = masters | _frozen(checkpoint, topology, module_weights)
-    names = stored_names(topology.model, module_weights, list(stored), topology.stage)
+    if topology.stage == 3:
+        checkpoint = _checking_model_files(checkpoint, topology)
+        if checkpoint.faults:
+            return checkpoint
+    stored = masters | _frozen(topology, module_weights)
+
+    names = stored_names(model, module_weights, list(stored), topology.stage)
     found = {alias: stored[name] for alias, name in names.items()}
     if topology.is_pipeline:
-        buffers = {name for model in topology.models for name in model.buffers}
+        buffers = {name for each in topology.models for name in each.buffers}
         unclaimed = {name: copy for name, copy in module_weights.items() if name not in names and name not in buffers}
         for alias, (name, master) in tied_layer_masters(unclaimed, by_stage).items():
             names[alias], found[alias] = name, master
     claimed = set(names.values())
     unnamed = {name: tensor for name, tensor in stored.items() if name not in claimed}
     if tied := [name for name in unnamed if topology.is_pipeline and name.startswith(TIED_LAYERS)]:
-        checkpoint.remarks.append(f"no layer file holds {listed(tied)}, so that name is kept")
-    checkpoint.weights = {**module_weights, **found, **unnamed}
-    checkpoint.trainable = {name for name in checkpoint.weights if names.get(name, name) in masters}
+        checkpoint = checkpoint.adding(remarks=[f"no layer file holds {listed(tied)}, so that name is kept"])
+
+    weights = {**module_weights, **found, **unnamed}
+    checkpoint = replace(
+        checkpoint, weights=weights, trainable={name for name in weights if names.get(name, name) in masters}
+    )
     if topology.stage == 3:
-        _account_for_placeholders(checkpoint, topology.model, module_weights, names)
-    else:
-        trained = {alias: master for alias, master in found.items() if names[alias] in masters}
-        checkpoint.masters_and_copies = _paired(trained, module_weights, topology.model)
+        return _without_placeholders(checkpoint, model, module_weights, names)
+    trained = {alias: master for alias, master in found.items() if names[alias] in masters}
+    return replace(checkpoint, masters_and_copies=_paired(trained, module_weights, model))
 
 
-def _frozen(checkpoint: ZeroCheckpoint, topology: Topology, module_weights: ModuleWeights) -> dict[str, Tensor]:
+def _checking_model_files(checkpoint: ZeroCheckpoint, topology: Topology) -> ZeroCheckpoint:
+    """Add what is wrong with ZeRO-3's model files, as a fault only where weights depend on them."""
     model = topology.model
-    if topology.stage < 3:
-        fragments = model.fragments.items()
-        return {n: t for n, t in fragments if isinstance(n, str) and isinstance(t, Tensor) and n not in module_weights}
     problems = check_model_files(topology.tag, model, checkpoint.ranks)
     # Buffers can differ between ranks, and rank 0's are the ones that count.
     lacks_buffers = model.buffers and 0 not in topology.tag.models[0]
     is_in_doubt = any(problem.code == Code.MIXED_SHARDS for problem in problems)
-    if problems and (model.frozen or lacks_buffers or is_in_doubt):
-        checkpoint.findings += problems[1:]
-        raise CheckpointError(problems[0])
-    checkpoint.findings += problems
-    return merge_frozen(topology.tag, model)
+    if model.frozen or lacks_buffers or is_in_doubt:
+        return checkpoint.adding(faults=problems[:1], findings=problems[1:])
+    return checkpoint.adding(findings=problems)
 
 
-def _account_for_placeholders(
+def _frozen(topology: Topology, module_weights: ModuleWeights) -> dict[str, Tensor]:
+    """The frozen parameters that the module does not hold itself."""
+    if topology.stage == 3:
+        return merge_frozen(topology.tag, topology.model)
+    fragments = topology.model.fragments.items()
+    return {n: t for n, t in fragments if isinstance(n, str) and isinstance(t, Tensor) and n not in module_weights}
+
+
+def _without_placeholders(
     checkpoint: ZeroCheckpoint, model: ModelStates, module_weights: ModuleWeights, names: dict[str, str]
-) -> None:
+) -> ZeroCheckpoint:
+    """Leave out ZeRO-3's placeholders that got no values, or mark them as unsaved if that was not asked for."""
     buffers = stored_names(model, module_weights, model.buffers, 3)
-    hollow = [
-        name for name, t in module_weights.items() if t.shape == (0,) and name not in names and name not in buffers
-    ]
-    for name in hollow:
-        if model.excludes_frozen:
-            del checkpoint.weights[name]
-            checkpoint.left_out.append(name)
-        else:
-            checkpoint.weights[name] = SpecialTensor(module_weights[name].dtype, (0,), "unsaved")
-    if hollow and not model.excludes_frozen:
-        message = f"{listed(hollow)} belonged to no optimizer group and was not frozen, so ZeRO-3 saved it nowhere"
-        help = "take it from the base model; convert the rest with --exclude"
-        checkpoint.findings.append(error(Code.HOLLOW_WEIGHTS, model.file.path, message, help))
+    hollow = {
+        name: t for name, t in module_weights.items() if t.shape == (0,) and name not in names and name not in buffers
+    }
+    if not hollow:
+        return checkpoint
+    if model.excludes_frozen:
+        weights = {name: tensor for name, tensor in checkpoint.weights.items() if name not in hollow}
+        return replace(checkpoint, weights=weights, left_out=[*checkpoint.left_out, *hollow])
+    unsaved = {name: SpecialTensor(placeholder.dtype, (0,), "unsaved") for name, placeholder in hollow.items()}
+    message = f"{listed(hollow)} belonged to no optimizer group and was not frozen, so ZeRO-3 saved it nowhere"
+    help = "take it from the base model; convert the rest with --exclude"
+    finding = error(Code.HOLLOW_WEIGHTS, model.file.path, message, help)
+    return replace(checkpoint, weights={**checkpoint.weights, **unsaved}).adding(findings=[finding])
 
 
 def _paired(

@@ -1,15 +1,18 @@
 """One tag folder as a checkpoint: decides which weights to take, the masters or the 16-bit copy."""
 
 from collections import Counter
+from dataclasses import replace
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, warning
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.values.keys import is_under
 from ckpt_doctor.loaders.discovery.names import ADAPTER_CONFIG
 from ckpt_doctor.loaders.discovery.survey import Candidate
 from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.layouts.checkpoint import WeightChoice
-from ckpt_doctor.loaders.layouts.deepspeed.assembly import take_masters, take_module_weights
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
+from ckpt_doctor.loaders.layouts.deepspeed.assembly import ModuleWeights, with_masters, with_module_weights
+from ckpt_doctor.loaders.layouts.deepspeed.checks import check_zero
 from ckpt_doctor.loaders.layouts.deepspeed.module_weights import (
     missing_experts,
     missing_layers,
@@ -20,73 +23,130 @@ from ckpt_doctor.loaders.layouts.deepspeed.ranks import read_optimizers
 from ckpt_doctor.loaders.layouts.deepspeed.records import OptimizerStates, ZeroCheckpoint
 from ckpt_doctor.loaders.layouts.deepspeed.tag import Tag
 from ckpt_doctor.loaders.layouts.deepspeed.topology import Topology
+from ckpt_doctor.loaders.layouts.rank_checks import check_ranks
+from ckpt_doctor.loaders.layouts.weights import NoWeights, Reason, Weights
 
 
-def load_deepspeed(candidate: Candidate, files: FileCache, choice: WeightChoice) -> ZeroCheckpoint:
-    checkpoint = ZeroCheckpoint(candidate.path, "deepspeed", "DeepSpeed", files.load_all(candidate.sources.values()))
-    checkpoint.model_folders = [folder.parent for folder in candidate.folders if folder.parent]
+def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkpoint:
+    parents = [folder.parent for folder in candidate.folders if folder.parent]
+    members = files.load_all(candidate.sources.values())
+    checkpoint = ZeroCheckpoint(candidate.path, "deepspeed", "DeepSpeed", members, parents)
     try:
-        topology = Topology(Tag(candidate.path, checkpoint.files))
-        _describe(checkpoint, topology)
-        is_on_nvme = any("offloaded_tensors" in folder.folders for folder in candidate.folders)
-        topology.require_mergeable(checkpoint.findings, is_on_nvme=is_on_nvme)
-        _take_weights(checkpoint, topology, choice.weights)
-        checkpoint.model_folders = _named_adapter_folders(checkpoint)[:1] + checkpoint.model_folders
+        topology = Topology(Tag(candidate.path, members))
+        checkpoint = _described(checkpoint, topology)
+        topology.require_mergeable(is_on_nvme=any("offloaded_tensors" in each.folders for each in candidate.folders))
+        checkpoint = _noting_absent_files(checkpoint, topology)
+        checkpoint = _with_weights(checkpoint, topology, choice.weights)
+        checkpoint = replace(checkpoint, model_folders=_named_adapter_folders(checkpoint)[:1] + parents)
     except CheckpointError as failure:
-        checkpoint.record_failure(failure.finding)
+        return checkpoint.stopped_by(failure.finding)
+    if checkpoint.weights and choice.prefix != "module":  # Its weights are those of the `module` entry already.
+        every = Weights(checkpoint.weights, trainable=checkpoint.trainable, left_out=checkpoint.left_out)
+        held = (
+            {
+                name.removeprefix(f"{choice.prefix}."): dtype
+                for name, dtype in checkpoint.held_dtypes.items()
+                if is_under(name, choice.prefix)
+            }
+            if choice.prefix
+            else checkpoint.held_dtypes
+        )
+        return replace(checkpoint, held_dtypes=held).holding(every.under(choice.prefix, candidate.path))
     return checkpoint
 
 
-def _describe(checkpoint: ZeroCheckpoint, topology: Topology) -> None:
-    checkpoint.kind, checkpoint.title, checkpoint.stage = topology.kind, topology.title, topology.stage
-    checkpoint.step, checkpoint.optimizer_steps = topology.model.count("global_steps"), topology.model.optimizer_steps
+def check(checkpoint: ZeroCheckpoint, files: FileCache) -> Checkpoint:
+    checked = check_ranks(checkpoint)
+    faults = checked.faults or check_zero(checkpoint)
+    optimizers = {rank.file.path for rank in checkpoint.ranks}
+    first_of_file: dict[str, Finding] = {}
+    for fault in faults:
+        first_of_file.setdefault(fault.path, checkpoint.offering_copy(fault) if fault.path in optimizers else fault)
+    return replace(checked, faults=list(first_of_file.values()))
 
 
-def _take_weights(checkpoint: ZeroCheckpoint, topology: Topology, wanted: str) -> None:
-    tag, model = topology.tag, topology.model
-    if absent := missing_layers(tag, topology.models) if topology.is_pipeline else missing_experts(tag, model):
-        checkpoint.faults.append(absent)
-    checkpoint.remarks += skipped_layers(tag)
-    module_weights = read_module_weights(tag, topology.models, checkpoint.left_out)
-    dtypes = Counter(t.dtype for name, t in module_weights.items() if t.dtype.is_float and name not in model.buffers)
-    checkpoint.training_dtype = next((dtype for dtype, _ in dtypes.most_common(1)), None)
-    ranks = _read_ranks(checkpoint, topology, wanted)
-    if checkpoint.faults or checkpoint.undecided:
-        return
-    if ranks is None:
-        take_module_weights(checkpoint, topology, module_weights)
-    else:
-        take_masters(checkpoint, topology, module_weights, ranks)
-    if topology.stage >= 2 and model.excludes_frozen:
-        message = "it was saved with exclude_frozen_parameters, so any frozen weights were left out"
-        help = "load the base model first, then these weights on top"
-        checkpoint.findings.append(warning(Code.PARTIAL_WEIGHTS, checkpoint.path, message, help))
+def _described(checkpoint: ZeroCheckpoint, topology: Topology) -> ZeroCheckpoint:
+    model = topology.model
+    described = replace(
+        checkpoint,
+        kind=topology.kind,
+        title=topology.title,
+        stage=topology.stage,
+        step=model.count("global_steps"),
+        optimizer_steps=model.optimizer_steps,
+    )
+    return described.adding(findings=topology.check_slices())
 
 
-def _read_ranks(checkpoint: ZeroCheckpoint, topology: Topology, wanted: str) -> list[list[OptimizerStates]] | None:
-    """The optimizer records of each pipeline stage, or None if the 16-bit copy is to be taken."""
+def _noting_absent_files(checkpoint: ZeroCheckpoint, topology: Topology) -> ZeroCheckpoint:
+    """Add a fault for a lost expert or pipeline layer, and a remark where a loss cannot be ruled out."""
     tag = topology.tag
-    problems: list[Finding] = []
-    ranks = []
-    if tag.optimizers or topology.stage:
-        ranks = [read_optimizers(tag, mp, topology.world_size, problems) for mp in sorted(tag.models)]
+    absent = missing_layers(tag, topology.models) if topology.is_pipeline else missing_experts(tag, topology.model)
+    return checkpoint.adding(faults=[absent] if absent else [], remarks=skipped_layers(tag))
+
+
+def _with_weights(checkpoint: ZeroCheckpoint, topology: Topology, wanted: str) -> ZeroCheckpoint:
+    model = topology.model
+    module = read_module_weights(topology.tag, topology.models)
+    held = {name: tensor.dtype for name, tensor in module.tensors.items()}
+    floats = Counter(dtype for name, dtype in held.items() if dtype.is_float and name not in model.buffers)
+    training_dtype = max(floats, key=floats.__getitem__, default=None)
+    checkpoint = replace(checkpoint, held_dtypes=held, training_dtype=training_dtype, left_out=list(module.left_out))
+
+    ranks, problems = _read_ranks(topology)
     problems = [checkpoint.offering_copy(problem) for problem in problems]
     # A bf16 pipeline without ZeRO has rank files too, but in 0.20 nothing that names their masters.
-    has_masters = tag.optimizers and (topology.stage or topology.model.groups)
+    has_masters = topology.tag.optimizers and (topology.stage or model.groups)
     if wanted == "master" or (wanted == "auto" and has_masters):
-        checkpoint.faults += problems
-        if not ranks:
-            unnamed = error(Code.NO_WEIGHTS, tag.path, "without ZeRO, the master weights have no names", "resume it")
-            checkpoint.undecided = checkpoint.offering_copy(unnamed)
-        return ranks
-    checkpoint.findings += problems
+        checkpoint = _with_masters(checkpoint.adding(faults=problems), topology, module.tensors, ranks)
+    else:
+        checkpoint = _with_copy(checkpoint.adding(findings=problems), topology, module.tensors, wanted, problems)
+
+    if not (checkpoint.faults or checkpoint.no_weights) and topology.stage >= 2 and model.excludes_frozen:
+        message = "it was saved with exclude_frozen_parameters, so any frozen weights were left out"
+        help = "load the base model first, then these weights on top"
+        return checkpoint.adding(findings=[warning(Code.PARTIAL_WEIGHTS, checkpoint.path, message, help)])
+    return checkpoint
+
+
+def _read_ranks(topology: Topology) -> tuple[list[list[OptimizerStates]], list[Finding]]:
+    """The optimizer records of each pipeline stage, and what is wrong with their files."""
+    tag = topology.tag
+    problems: list[Finding] = []
+    if not (tag.optimizers or topology.stage):
+        return [], []
+    return [read_optimizers(tag, mp, topology.world_size, problems) for mp in sorted(tag.models)], problems
+
+
+def _with_masters(
+    checkpoint: ZeroCheckpoint, topology: Topology, module_weights: ModuleWeights, ranks: list[list[OptimizerStates]]
+) -> ZeroCheckpoint:
+    if not ranks:
+        unnamed = error(Code.NO_WEIGHTS, checkpoint.path, "without ZeRO, the master weights have no names", "resume it")
+        return replace(checkpoint, no_weights=NoWeights(Reason.NONE, checkpoint.offering_copy(unnamed)))
+    if checkpoint.faults:
+        return checkpoint
+    return with_masters(checkpoint, topology, module_weights, ranks)
+
+
+def _with_copy(
+    checkpoint: ZeroCheckpoint, topology: Topology, module_weights: ModuleWeights, wanted: str, problems: list[Finding]
+) -> ZeroCheckpoint:
+    """Take the 16-bit copy, which was asked for or is all that is left."""
+    if topology.stage == 3 and wanted == "auto":
+        return replace(checkpoint, no_weights=NoWeights(Reason.LOST, problems[0]))
     if topology.stage == 3:
         help = "leave out --weights module and add --dtype bf16 or fp16, which gives the same values"
-        no_copy = error(Code.NO_WEIGHTS, tag.path, "ZeRO-3 keeps no 16-bit copy in its shards", help)
-        checkpoint.undecided = problems[0] if wanted == "auto" else no_copy
-    elif wanted == "auto" and topology.stage:
-        checkpoint.remarks.append("no optimizer file is there, so this is the 16-bit copy, not the fp32 masters")
-    return None
+        return replace(
+            checkpoint, no_weights=NoWeights.at(checkpoint.path, "ZeRO-3 keeps no 16-bit copy in its shards", help)
+        )
+    if wanted == "auto" and topology.stage:
+        checkpoint = checkpoint.adding(
+            remarks=["no optimizer file is there, so this is the 16-bit copy, not the fp32 masters"]
+        )
+    if checkpoint.faults:
+        return checkpoint
+    return with_module_weights(checkpoint, topology, module_weights)
 
 
 def _named_adapter_folders(checkpoint: ZeroCheckpoint) -> list[Folder]:

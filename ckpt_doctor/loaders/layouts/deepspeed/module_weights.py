@@ -3,26 +3,26 @@
 from itertools import pairwise
 
 from ckpt_doctor.core.findings import Finding
-from ckpt_doctor.core.tensors.recipes import AnyTensor
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.loaders.formats.file import File
 from ckpt_doctor.loaders.layouts.deepspeed.records import ModelStates
 from ckpt_doctor.loaders.layouts.deepspeed.tag import Tag
-from ckpt_doctor.loaders.layouts.state_dicts import flattened
+from ckpt_doctor.loaders.layouts.flattening import flatten
+from ckpt_doctor.loaders.layouts.weights import Weights
 
 
-def read_module_weights(tag: Tag, models: list[ModelStates], left_out: list[str]) -> dict[str, AnyTensor]:
-    module_weights = flattened(models[0].entries["module"], models[0].file.path, left_out)
-    for _, file in sorted(tag.experts.items()):
-        module_weights |= _tensors_of(file, left_out)
-    for index, file in sorted(tag.layers.items()):
-        module_weights |= {f"{index}.{name}": tensor for name, tensor in _tensors_of(file, left_out).items()}
-    return module_weights
+def read_module_weights(tag: Tag, models: list[ModelStates]) -> Weights:
+    """The weights as the run held them. Under ZeRO-3 the parameters among them are empty placeholders."""
+    parts = [("", flatten(models[0].entries["module"], models[0].file.path))]
+    parts += [("", _tensors_of(file)) for _, file in sorted(tag.experts.items())]
+    parts += [(f"{index}.", _tensors_of(file)) for index, file in sorted(tag.layers.items())]
+    tensors = {prefix + name: tensor for prefix, part in parts for name, tensor in part.tensors.items()}
+    return Weights(tensors, left_out=[name for _, part in parts for name in part.left_out])
 
 
-def _tensors_of(file: File, left_out: list[str]) -> dict[str, AnyTensor]:
+def _tensors_of(file: File) -> Weights:
     file.require_intact()
-    return flattened(file.root, file.path, left_out)
+    return flatten(file.root, file.path)
 
 
 def missing_experts(tag: Tag, model: ModelStates) -> Finding | None:

@@ -166,17 +166,21 @@ def _shapes(file: File, value: Value) -> dict[str, Shape]:
     return {name: tuple(shape) for name, shape in value.items()}
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class ZeroCheckpoint(Checkpoint):
-    """Also keeps the evidence by which the analyzer tells whether the ranks belong together."""
+    """A checkpoint with the evidence by which `check` tells whether the ranks belong together."""
 
     stage: int = 0
     ranks: list[OptimizerStates] = field(default_factory=list)
     optimizer_steps: int | None = None
     masters_and_copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
+    @property
+    def copies_of_masters(self) -> list[Tensor]:
+        return [copy for _, copy in self.masters_and_copies]
+
     def offering_copy(self, finding: Finding) -> Finding:
-        """Before stage 3, the model file has every weight in 16 bits."""
+        """The finding with a second way out: before stage 3, the model file has every weight in 16 bits."""
         if self.stage == 3:
             return finding
         cure = command("convert", self.path, "--to", "safetensors", "--weights", "module")

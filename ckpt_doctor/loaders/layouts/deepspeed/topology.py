@@ -64,15 +64,26 @@ class Topology:
         traits += [counted(len(self.models), "pipeline stage")] * self.is_pipeline + ["MoE"] * bool(self.tag.experts)
         return ", ".join(traits)
 
-    def require_mergeable(self, findings: list[Finding], *, is_on_nvme: bool) -> None:
-        """Of a tensor-parallel tag, `findings` still gets the files that are missing."""
-        tag = self.tag
-        rank = 0 if tag.has_model_file_per_rank else None
-        absent = [tag.model_name(mp, rank) for mp in range(self._mp_ranks) if mp not in tag.models]
-        if self.is_tensor_parallel:
-            findings += [tag.missing(absent, "a slice of the weights")] if absent else []
-            for mp in tag.models if tag.optimizers else ():
+    def check_slices(self) -> list[Finding]:
+        """The files that a tensor-parallel tag lacks, which a scan reports though the slices are not joined."""
+        tag, findings = self.tag, []
+        if not self.is_tensor_parallel:
+            return []
+        if absent := self._absent_model_files():
+            findings.append(tag.missing(absent, "a slice of the weights"))
+        if tag.optimizers:
+            for mp in tag.models:
                 read_optimizers(tag, mp, self.world_size, findings)
+        return findings
+
+    def _absent_model_files(self) -> list[str]:
+        rank = 0 if self.tag.has_model_file_per_rank else None
+        return [self.tag.model_name(mp, rank) for mp in range(self._mp_ranks) if mp not in self.tag.models]
+
+    def require_mergeable(self, *, is_on_nvme: bool) -> None:
+        """Raise unless the files that are here can be joined into one model."""
+        tag = self.tag
+        if self.is_tensor_parallel:
             message = "it is tensor-parallel: each mp_rank holds slices of the weights under their full names"
             raise refusal(Code.UNSUPPORTED_LAYOUT, tag.path, message, _UNIVERSAL)
         if self.model.entries.get("ds_autoep_layers") is not None:
@@ -81,7 +92,7 @@ class Topology:
             message = "its master weights were offloaded to NVMe, and lie in offloaded_tensors without names"
             help = "load it with DeepSpeed, then call engine.save_16bit_model"
             raise refusal(Code.UNSUPPORTED_LAYOUT, tag.path, message, help)
-        if absent:
+        if absent := self._absent_model_files():
             raise CheckpointError(tag.missing(absent, "the names and shapes of a pipeline stage"))
         self._require_one_step()
 

@@ -4,30 +4,32 @@ import re
 from collections.abc import Iterator
 
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import Finding, error
+from ckpt_doctor.core.findings import CheckpointError, Finding, error
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.tags import tags_in
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
-from ckpt_doctor.loaders.layouts.deepspeed.ranks import read_each
 from ckpt_doctor.loaders.layouts.deepspeed.records import ModelStates
+from ckpt_doctor.loaders.layouts.weights import Reason
 
 _ADAPTER_NAME = re.compile(r"(\.lora_[A-Za-z_]+)\.[^.]+")
 
 
 def check_hollow(checkpoint: Checkpoint, files: FileCache) -> Iterator[Finding]:
-    if checkpoint.undecided and checkpoint.undecided.code == Code.UNSUPPORTED_LAYOUT:
+    """Yield a fault if the weights are placeholders, or contradict the ZeRO shards beside them."""
+    if checkpoint.lacks_weights(Reason.NOT_MERGED):
         return  # Its weights were set aside, not found empty.
-    home = checkpoint.model_folders[0] if checkpoint.model_folders else None
-    model = _model_states_beside(home, files) if home else None
+    folder = checkpoint.model_folders[0] if checkpoint.model_folders else None
+    model = _model_states_beside(folder, files) if folder else None
     reason = _placeholders(checkpoint) or (_contradiction(checkpoint, model) if model else None)
     if reason is None:
         return
-    if home and model:
+    if folder and model:
         help = Help(
-            "take the weights from the ZeRO shards beside it", command("convert", home.path, "--to", "safetensors")
+            "take the weights from the ZeRO shards beside it", command("convert", folder.path, "--to", "safetensors")
         )
     else:
         help = Help("the weights were never in this file: convert the run's global_step folder, if it was kept")
@@ -47,11 +49,15 @@ def _placeholders(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def _model_states_beside(home: Folder, files: FileCache) -> ModelStates | None:
-    for name, tag in reversed(home.folders.items()):
-        source = next((file for name, file in tag.files.items() if names.ZERO_MODEL.fullmatch(name)), None)
-        if source is not None and not names.is_ignored_folder(name):
-            return read_each({0: files.load(source)}, ModelStates.of, []).get(0)
+def _model_states_beside(folder: Folder, files: FileCache) -> ModelStates | None:
+    """The model file of the newest tag. None if that is damaged, which its own loader reports."""
+    for tag in reversed(tags_in(folder).values()):
+        for name, source in tag.files.items():
+            if names.ZERO_MODEL.fullmatch(name):
+                try:
+                    return ModelStates.of(files.load(source))
+                except CheckpointError:
+                    return None
     return None
 
 

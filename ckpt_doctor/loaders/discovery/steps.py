@@ -1,0 +1,48 @@
+"""The steps that folders are named after, and the order of a run's saves."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ckpt_doctor.core.io.folders import Folder
+
+TEMPORARY_PREFIX = "tmp-"
+_STEP_FOLDER = re.compile(
+    r"(?P<tmp>tmp-)?(?P<stem>checkpoint|ckpt|(?:global_)?step|iter(?:ation)?|epoch)(?P<sign>[-_=]?)(?P<step>[0-9]{1,18})"
+)
+
+
+class StepName(NamedTuple):
+    """A name such as checkpoint-500, global_step8 or epoch=3."""
+
+    stem: str
+    number: int
+    is_temporary: bool
+    """Trainer's name for a save that has not ended."""
+    is_trainers: bool
+
+    @property
+    def step(self) -> int | None:
+        return None if self.stem == "epoch" else self.number
+
+
+def step_name(name: str) -> StepName | None:
+    """None for a name that tells no step or epoch."""
+    match = _STEP_FOLDER.fullmatch(name)
+    if match is None:
+        return None
+    is_trainers = (match["stem"], match["sign"]) == ("checkpoint", "-")
+    return StepName(match["stem"], int(match["step"]), bool(match["tmp"]), is_trainers)
+
+
+def series(folders: Iterable[Folder]) -> list[Folder]:
+    """The folders from oldest to newest, or none unless they are one series such as step_500 and step_1000."""
+    named: dict[Folder, StepName] = {}
+    for folder in folders:
+        name = step_name(folder.name)
+        if name is None:
+            return []
+        named[folder] = name
+    if len({name.stem for name in named.values()}) > 1:
+        return []
+    return sorted(named, key=lambda folder: (named[folder].number, not named[folder].is_temporary))
