@@ -1,7 +1,11 @@
+import io
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 
-from ckpt_doctor import convert
+from ckpt_doctor import convert, scan
 from tests.support.conversions import assert_identical, converted, refusal_of, saved
 
 
@@ -109,3 +113,44 @@ def test_floats_beside_the_state_dict_are_pointed_out(tmp_path):
     (note,) = convert(path, dry_run=True).notes
 
     assert "not the tensors in scale, head;" in note
+
+
+def packed_model():
+    packed = io.BytesIO()
+    torch.save(torch.nn.Linear(8, 8).state_dict(), packed)
+    return packed.getvalue()
+
+
+NO_MODEL = {
+    "labels": lambda: {"epochs": 3, "labels": np.array([0, 1])},
+    "labels beside a packed model": lambda: SimpleNamespace(labels=np.array([0.0, 1.0]), net=packed_model()),
+    "a generator's state": torch.get_rng_state,
+    "generators' states": lambda: {"cpu": torch.get_rng_state(), "cuda": [torch.zeros(16, dtype=torch.uint8)]},
+    "a seed and a step": lambda: {"step": 4, "torch_rng": torch.get_rng_state(), "order": torch.randperm(9)},
+}
+
+
+@pytest.mark.parametrize("content", NO_MODEL)
+def test_labels_and_generator_states_are_not_taken_for_the_model(tmp_path, content):
+    path = saved(tmp_path, NO_MODEL[content]())
+
+    assert refusal_of(path).code == "no-weights"
+    assert scan(path, trust="*").checkpoints == []
+
+
+def test_a_key_still_takes_labels(tmp_path):
+    path = saved(tmp_path, {"epochs": 3, "labels": torch.tensor([0, 1])})
+
+    assert_identical(converted(path, key="labels"), {"labels": torch.tensor([0, 1])})
+
+
+def test_a_file_of_nothing_but_integer_tensors_is_converted(tmp_path):
+    tokens = {"input_ids": torch.arange(6).reshape(2, 3)}
+
+    assert_identical(converted(saved(tmp_path, tokens)), tokens)
+
+
+def test_a_generators_state_among_the_weights_is_left_out(tmp_path):
+    weights = dict(torch.nn.Linear(2, 2).state_dict())
+
+    assert_identical(converted(saved(tmp_path, {**weights, "rng_state": torch.get_rng_state()})), weights)

@@ -24,7 +24,9 @@ def check_hollow(checkpoint: Checkpoint, files: FileCache) -> Iterator[Finding]:
         return  # Its weights were set aside, not found empty.
     folder = checkpoint.model_folders[0] if checkpoint.model_folders else None
     model = _model_states_beside(folder, files) if folder else None
-    reason = _placeholders(checkpoint) or (_contradiction(checkpoint, model) if model else None)
+    reason = _placeholders(checkpoint)
+    if reason is None and model is not None:
+        reason = _contradiction(checkpoint, model)
     if reason is None:
         return
     if folder and model:
@@ -37,6 +39,7 @@ def check_hollow(checkpoint: Checkpoint, files: FileCache) -> Iterator[Finding]:
 
 
 def _placeholders(checkpoint: Checkpoint) -> str | None:
+    """How the weights themselves show that they were not gathered, if they do."""
     shapes = [tensor.shape for name, tensor in checkpoint.weights.items() if name.endswith(".weight")]
     if (empty := shapes.count((0,))) > 1:
         return f"{empty:,} weights have shape [0]: they are ZeRO-3's placeholders, saved without gathering"
@@ -62,6 +65,7 @@ def _model_states_beside(folder: Folder, files: FileCache) -> ModelStates | None
 
 
 def _contradiction(checkpoint: Checkpoint, model: ModelStates) -> str | None:
+    """How the weights differ in shape or number from the parameters that the ZeRO shards list, if they do."""
     module, weights = model.entries["module"], checkpoint.weights
     if model.count("mp_world_size") not in (1, None) or not isinstance(module, dict) or checkpoint.key:
         return None

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -7,6 +8,8 @@ from safetensors.torch import save_file
 from ckpt_doctor import convert, scan
 from tests.support.cases import copy_of, expected, hashes, target
 from tests.support.conversions import error_codes, refusal_of, saved
+from tests.support.ranks import run_ranks
+from tests.support.unprivileged import doctor_as_a_user
 
 
 def weights_of(path, tmp_path, **options):
@@ -145,3 +148,61 @@ def test_a_deep_scan_names_the_tensors_that_are_not_finite(tmp_path):
     assert [f.message for f in scan(path, deep=True).findings] == [
         "1 tensor holds NaN or infinity: spoiled (1 NaN, 2 infinite)"
     ]
+
+
+@pytest.mark.parametrize("given", [".", "model.safetensors"])
+def test_an_unreadable_folder_beside_a_model_does_not_stop_its_conversion(tmp_path, given):
+    (tmp_path / "disk/lost+found").mkdir(mode=0, parents=True)
+    save_file({"fc.weight": torch.ones(2)}, tmp_path / "disk/model.safetensors")
+
+    status, report = doctor_as_a_user("convert", tmp_path / "disk" / given, "-o", tmp_path / "out")
+
+    assert (status, report["tensors"]) == (0, 1)
+
+
+@pytest.mark.parametrize("unreadable", ["checkpoint-4", "checkpoint-4/model.safetensors"])
+def test_a_checkpoint_that_cannot_be_read_does_not_lead_to_an_older_one(tmp_path, unreadable):
+    for step in (2, 4):
+        (tmp_path / f"run/checkpoint-{step}").mkdir(parents=True)
+        save_file({"fc.weight": torch.full((2,), float(step))}, tmp_path / f"run/checkpoint-{step}/model.safetensors")
+    (tmp_path / "run" / unreadable).chmod(0)
+
+    status, report = doctor_as_a_user("convert", tmp_path / "run", "-o", tmp_path / "out")
+
+    assert (status, [finding["code"] for finding in report["findings"]]) == (1, ["io-error"])
+
+
+def test_a_tag_of_another_series_is_mentioned(tmp_path):
+    run = copy_of("zero2-w2-bf16-tags", tmp_path)
+    (run / "global_step2").rename(run / "best")
+
+    notes = convert(run, output=tmp_path / "out").notes
+
+    assert any("and not best" in note for note in notes)
+
+
+def save_actor_and_critic(folder):
+    from accelerate import Accelerator, DeepSpeedPlugin
+
+    def plugin():
+        zero = {"stage": 2, "reduce_bucket_size": 5000, "allgather_bucket_size": 5000}
+        return DeepSpeedPlugin(hf_ds_config={"zero_optimization": zero, "train_micro_batch_size_per_gpu": 2})
+
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+    accelerator = Accelerator(deepspeed_plugins={"actor": plugin(), "critic": plugin()})
+    for name, width in (("actor", 4), ("critic", 1)):
+        accelerator.state.select_deepspeed_plugin(name)
+        model = torch.nn.Linear(4, width)
+        model, _ = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        model.backward(model(torch.randn(2, 4)).sum())
+        model.step()
+    accelerator.save_state(folder)
+
+
+@pytest.mark.slow
+def test_the_models_of_one_save_state_must_be_chosen_between(tmp_path):
+    run_ranks(1, save_actor_and_critic, str(tmp_path / "state"))
+
+    assert refusal_of(tmp_path / "state").code == "ambiguous"
+    assert weights_of(tmp_path / "state", tmp_path, tag="pytorch_model")["weight"]["shape"] == [4, 4]
+    assert weights_of(tmp_path / "state", tmp_path, tag="pytorch_model_1")["weight"]["shape"] == [1, 4]
