@@ -5,7 +5,9 @@ from collections.abc import Mapping
 
 from ckpt_doctor.analyzer.diff.compare import DiffReport, compare
 from ckpt_doctor.analyzer.diff.distance import Tolerance
-from ckpt_doctor.analyzer.diff.pairing import Side, reconcile
+from ckpt_doctor.analyzer.diff.pairing import pair
+from ckpt_doctor.analyzer.diff.sides import load_side
+from ckpt_doctor.loaders.layouts.checkpoint import WeightChoice
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.core.findings import misuse
 from ckpt_doctor.core.io.spool import release_spools
@@ -40,31 +42,30 @@ def diff(
         if not 0 <= value < math.inf:
             raise misuse(flag, f"the tolerance is {value}", "give a finite number of 0 or more")
     with applying(limits):
-        left, right = Side("A", a, key_a or key, weights), Side("B", b, key_b or key, weights)
-        left.take_adapter_if_nearer(right)
-        right.take_adapter_if_nearer(left)
-        renaming_a, renaming_b = reconcile(left.weights, right.weights)
-        fixes = left.rename(renaming_a) + right.rename(renaming_b)
-        pairs = {name: (tensor, right.weights[name]) for name, tensor in left.weights.items() if name in right.weights}
+        left = load_side("A", a, WeightChoice(key_a or key, weights=weights))
+        right = load_side("B", b, WeightChoice(key_b or key, weights=weights))
+        left = left.nearest_to(right)
+        right = right.nearest_to(left)
+        pairing = pair(left.weights, right.weights)
+        tolerance = None if names_only else Tolerance(atol, rtol)
         try:
-            changes, not_compared = compare(
-                pairs, None if names_only else Tolerance(atol, rtol), ignore_dtype, progress
-            )
+            changes, not_compared = compare(pairing.pairs, tolerance, ignore_dtype, progress)
         finally:
             release_spools()
-    only_in_a, only_in_b = ([name for name in side.weights if name not in pairs] for side in (left, right))
+    fixes = left.fixes(pairing.renaming_a) + right.fixes(pairing.renaming_b)
+    have_same_names = not (pairing.only_in_a or pairing.only_in_b or fixes)
     return DiffReport(
         SCHEMA_VERSION,
         a=left.checkpoint.path,
         b=right.checkpoint.path,
-        same=not (only_in_a or only_in_b or fixes or not_compared or any(change.differs for change in changes)),
-        common=len(pairs),
-        only_in_a=only_in_a,
-        only_in_b=only_in_b,
+        same=have_same_names and not not_compared and not any(change.differs for change in changes),
+        common=len(pairing.pairs),
+        only_in_a=pairing.only_in_a,
+        only_in_b=pairing.only_in_b,
         changes=changes,
         not_compared=not_compared,
-        prefixes_a=renaming_a.parts,
-        prefixes_b=renaming_b.parts,
+        prefixes_a=pairing.renaming_a.parts,
+        prefixes_b=pairing.renaming_b.parts,
         fixes=fixes,
-        remarks=[f"{side.label}: {remark}" for side in (left, right) for remark in side.checkpoint.remarks],
+        remarks=[f"{side.label}: {remark}" for side in (left, right) for remark in side.remarks],
     )

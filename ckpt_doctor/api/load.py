@@ -13,7 +13,7 @@ from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.spool import release_spools
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.tensors.reading import CheckedReader
-from ckpt_doctor.core.tensors.recipes import Tensor
+from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.loaders.contents import contents
 from ckpt_doctor.loaders.discovery.survey import PathLike, survey
 from ckpt_doctor.loaders.formats.detection import FileCache
@@ -32,7 +32,7 @@ def load(path: PathLike, *, limits: Mapping[str, int] | None = None) -> Any:
     """
     with applying(limits):
         found = survey(os.fspath(path))
-        return live(contents(found, FileCache()), CheckedReader(), (found.file or found.folder or found).path)
+        return live(contents(found, FileCache()), CheckedReader(), found.path)
 
 
 def open_checkpoint(
@@ -43,8 +43,11 @@ def open_checkpoint(
     tag: str | None = None,
     weights: str = "auto",
     limits: Mapping[str, int] | None = None,
-) -> "Weights":
-    """The weights that `convert` would write, as a mapping that reads and merges a tensor when it is asked for.
+) -> "OpenCheckpoint":
+    """A checkpoint's weights, as a mapping that reads and merges a tensor when it is asked for.
+
+    The names are the live model's. So a PEFT run gives all that it saved, where `convert` writes only the adapter,
+    under the names of an adapter file.
 
     `framework` is "numpy", which needs no torch, or "torch". `key`, `tag` and `weights` are as for `convert`.
 
@@ -57,11 +60,14 @@ def open_checkpoint(
         checkpoint.require_weights()
     if framework == "torch":
         import_torch(checkpoint.path)
-    return Weights(checkpoint, framework, limits)
+    return OpenCheckpoint(checkpoint, framework, limits)
 
 
-class Weights(Mapping[str, Any]):
-    """Each lookup reads the files again and returns new memory. No file is held open, so `with` is optional."""
+class OpenCheckpoint(Mapping[str, Any]):
+    """The weights of a checkpoint by name.
+
+    Each lookup reads the files again and returns new memory. No file is held open, so `with` is optional.
+    """
 
     def __init__(self, checkpoint: Checkpoint, framework: str, limits: Mapping[str, int] | None) -> None:
         self._tensors, self._path = checkpoint.weights, checkpoint.path
@@ -70,19 +76,22 @@ class Weights(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         tensor = self._tensors[name]
+        if not isinstance(tensor, Tensor) and tensor.kind not in REBUILT_BY:
+            help = Help("see what it holds", command("show", self._path))
+            raise refusal(Code.UNSUPPORTED_TENSOR, self._path, f"{name} is no plain tensor", help)
         with applying(self._limits):
-            if isinstance(tensor, Tensor) and self._framework == "torch":
+            if self._framework == "numpy":
+                return self._as_array(name, tensor)
+            if isinstance(tensor, Tensor):
                 return TorchTensors(self._reader, self._path).alone(tensor)
-            if isinstance(tensor, Tensor) and tensor.dtype.has_numbers:
-                return self._reader.array(tensor)
-            if not isinstance(tensor, Tensor) and tensor.kind not in REBUILT_BY:
-                message, help = f"{name} is no plain tensor", Help("see what it holds", command("show", self._path))
-            elif self._framework == "torch":
-                return live(tensor, self._reader, self._path)
-            else:
-                what = tensor.dtype if isinstance(tensor, Tensor) else tensor.kind
-                message, help = f"{name} is a {what} tensor, which numpy cannot hold", Help('pass framework="torch"')
-        raise refusal(Code.UNSUPPORTED_TENSOR, self._path, message, help)
+            return live(tensor, self._reader, self._path)
+
+    def _as_array(self, name: str, tensor: AnyTensor) -> Any:
+        if isinstance(tensor, Tensor) and tensor.dtype.has_numbers:
+            return self._reader.array(tensor)
+        kind = tensor.dtype if isinstance(tensor, Tensor) else tensor.kind
+        message = f"{name} is a {kind} tensor, which numpy cannot hold"
+        raise refusal(Code.UNSUPPORTED_TENSOR, self._path, message, 'pass framework="torch"')
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors
@@ -93,7 +102,7 @@ class Weights(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._tensors)
 
-    def __enter__(self) -> "Weights":
+    def __enter__(self) -> "OpenCheckpoint":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -4,12 +4,15 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckpt_doctor.core.findings import misuse
+from ckpt_doctor.core.codes import Code
+from ckpt_doctor.core.findings import misuse, refusal
+from ckpt_doctor.core.io.folders import Folder, LocalFolder
+from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
-_SUFFIXES = {"safetensors": (".safetensors",), "torch": (".pt", ".pth", ".bin", ".ckpt")}
-_NEVER_A_FOLDER = (*_SUFFIXES["safetensors"], *_SUFFIXES["torch"], ".json", ".safetensor", ".gguf", ".onnx")
+SUFFIXES = {"safetensors": (".safetensors",), "torch": (".pt", ".pth", ".bin", ".ckpt")}
+"""The endings that make an output one file of each format."""
+_NEVER_A_FOLDER = (*SUFFIXES["safetensors"], *SUFFIXES["torch"], ".json", ".safetensor", ".gguf", ".onnx")
 
 
 @dataclass(frozen=True)
@@ -17,43 +20,66 @@ class Destination:
     path: Path
     is_file: bool
 
+    def __post_init__(self) -> None:
+        if not self.path.is_absolute():
+            _working_directory()
+
 
 def chosen(output: Path, to: str) -> Destination:
-    is_file = output.suffix in _SUFFIXES[to]
-    if not is_file and output.suffix in _NEVER_A_FOLDER and not output.is_dir():
-        help = f"end it in {_SUFFIXES[to][0]}, give a folder, or change --to"
+    """What `-o` names: one file if it ends like one of the format, and else a folder."""
+    is_file = output.suffix in SUFFIXES[to]
+    if not is_file and output.suffix in _NEVER_A_FOLDER and not os.path.isdir(output):
+        help = f"end it in {SUFFIXES[to][0]}, give a folder, or change --to"
         raise misuse("-o", f"{output.name} is not the name of a {to} file", help)
     return Destination(output, is_file)
 
 
-def default_file(checkpoint: Checkpoint, to: str) -> Destination:
-    source = checkpoint.files[0].source
+def file_beside(source: Source, to: str) -> Destination:
+    """The default for a lone file: one of its stem beside it, or in the working directory if it is remote."""
     stem = _stem(source.name)
-    name = f"{stem}.weights.pt" if to == "torch" else f"{'model' if stem == 'pytorch_model' else stem}.safetensors"
+    if to == "torch":
+        name = f"{stem}.weights.pt"
+    elif stem == "pytorch_model":
+        name = "model.safetensors"
+    else:
+        name = f"{stem}.safetensors"
     return Destination(Path(name) if source.is_remote else Path(source.path).with_name(name), is_file=True)
 
 
-def default_folder(path: str, checkpoint: Checkpoint, to: str) -> Destination:
-    """Never inside the run folder: Trainer rotates and uploads what lies there."""
-    if "://" in path:
-        last = checkpoint.path.partition("?")[0].rstrip("/").rpartition("/")[2]
-        return Destination(Path(f"{to}-{_stem(last)}"), is_file=False)
-    given = Path(os.path.abspath(os.path.expanduser(path)))
-    if given.is_file() and len(checkpoint.files) == 1 and not checkpoint.model_folders:
-        return Destination(Path(f"{to}-{_stem(given.name)}"), is_file=False)
-    folder = given if given.is_dir() else given.parent
-    name, run = f"{to}-{folder.name}", _run_folder(folder.resolve(), checkpoint)
-    stands_inside = Path.cwd().is_relative_to(run) and run != run.parent
-    return Destination(Path(os.path.relpath(run.parent / name) if stands_inside else name), is_file=False)
+def folder_for_file(source: Source, to: str) -> Destination:
+    """The default for a lone file that becomes several: a folder of its stem in the working directory."""
+    return Destination(Path(f"{to}-{_stem(source.name)}"), is_file=False)
 
 
-def _run_folder(folder: Path, checkpoint: Checkpoint) -> Path:
+def folder_for_folder(folder: Folder, model_folders: list[Folder], to: str) -> Destination:
+    """The default for a folder: one of its name in the working directory, or beside the run if that is inside it.
+
+    Trainer rotates and uploads whatever lies in its run folder.
+    """
+    path = Path(f"{to}-{folder.name}")
+    if isinstance(folder, LocalFolder):
+        run = _run_folder(folder, model_folders)
+        if _working_directory().is_relative_to(run) and run != run.parent:
+            path = Path(os.path.relpath(run.parent / path))
+    return Destination(path, is_file=False)
+
+
+def _run_folder(folder: Folder, model_folders: list[Folder]) -> Path:
     """The outermost folder that the training run owns."""
-    model_folders = [
-        home for home in checkpoint.model_folders if "latest" in home.files or names.STEP_FOLDER.fullmatch(home.name)
-    ]
-    outer = min([folder, *(Path(home.identity) for home in model_folders)], key=lambda each: len(each.parts))
-    return outer.parent if names.STEP_FOLDER.fullmatch(outer.name) and "checkpoint" in outer.name else outer
+    saves = [each for each in model_folders if "latest" in each.files or names.STEP_FOLDER.fullmatch(each.name)]
+    outer = min((Path(each.identity) for each in (folder, *saves)), key=lambda path: len(path.parts))
+    is_trainer_save = names.STEP_FOLDER.fullmatch(outer.name) and "checkpoint" in outer.name
+    return outer.parent if is_trainer_save else outer
+
+
+def _working_directory() -> Path:
+    """Refuses if it is gone, as when the shell stands in a checkpoint that Trainer has rotated away."""
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        message = "the working directory has been deleted, so the output cannot go there"
+        help = "change to a folder that exists, or give -o an absolute path"
+        raise refusal(Code.IO_ERROR, ".", message, help) from None
 
 
 def _stem(name: str) -> str:

@@ -76,9 +76,9 @@ def select(checkpoint: Checkpoint, selection: Selection, adapter: Adapter | None
     selected.remarks += _idle_flags(list(saved_names.values()), new_names, selection)
     selected.remarks += _wrapper_hint(list(selected.tensors))
     selected.remarks += _cast_remarks(originals, weights, cast)
-    if adapter and not adapter.frozen.keys().isdisjoint(originals.values()):
-        frozen = counted(len(adapter.frozen), "frozen weight")
-        selected.remarks.append(f"took {frozen} of the adapter, which the checkpoint lacks, from {adapter.frozen_path}")
+    if adapter and adapter.frozen_source and not adapter.frozen.keys().isdisjoint(originals.values()):
+        frozen, path = counted(len(adapter.frozen), "frozen weight"), adapter.frozen_source.path
+        selected.remarks.append(f"took {frozen} of the adapter, which the checkpoint lacks, from {path}")
     return selected
 
 

@@ -18,21 +18,21 @@ from ckpt_doctor.loaders.trainer.fields import FIELDS, is_number, quoted_numbers
 from ckpt_doctor.loaders.trainer.state import load_trainer_state
 
 
-def trainer_files(home: Folder, files: FileCache) -> tuple[list[SmallFile], list[Finding]]:
-    """Those of the two that can be had, and why the others cannot."""
+def trainer_files(folder: Folder, files: FileCache) -> tuple[list[SmallFile], list[Finding]]:
+    """A folder's Trainer state and arguments as JSON, and why either cannot be had."""
     written, findings = [], []
     wanted = ((TRAINER_STATE, load_trainer_state, TRAINER_STATE), (TRAINING_ARGS, files.load, "training_args.json"))
     for name, load, output in wanted:
-        if name in home.files:
+        if name in folder.files:
             try:
-                written.append(sanitized_file(load(home.files[name]), output))
+                written.append(sanitized_file(load(folder.files[name]), output))
             except CheckpointError as failure:
                 findings.append(replace(failure.finding, message=f"{failure.finding.message}; {output} is left out"))
     return written, findings
 
 
 def sanitized_file(file: File, name: str) -> SmallFile:
-    """Raises `CheckpointError` if part of the file is lost."""
+    """What a file holds, as strict JSON. Raises `CheckpointError` if part of it is lost."""
     root = file.root
     if root is None and file.errors:
         raise CheckpointError(file.errors[0])
@@ -48,8 +48,12 @@ def sanitized_file(file: File, name: str) -> SmallFile:
 
 
 def with_plain_numbers(state: dict[str, Any]) -> dict[str, Any]:
-    """Fields that spell their number another way, as `2.0`, `"2"` or `[2]`, get the number itself."""
-    plain = state | {name: number for name in wrong_fields(state) if (number := _number(name, state[name])) is not None}
+    """The state with plain numbers in the fields that write theirs another way, as `2.0`, `"2"` or `[2]`."""
+    plain = dict(state)
+    for name in wrong_fields(state):
+        number = _number(name, state[name])
+        if number is not None:
+            plain[name] = number
     if plain.get("log_history") and "log_history" not in wrong_fields(plain):
         plain["log_history"] = [entry | _finite(quoted_numbers(entry)) for entry in plain["log_history"]]
     return plain
@@ -60,6 +64,7 @@ def _finite(numbers: dict[str, float]) -> dict[str, float | None]:
 
 
 def _number(name: str, value: Any) -> Any:
+    """The number that a field's value stands for. None if it is no number that the field accepts."""
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     try:
@@ -72,7 +77,7 @@ def _number(name: str, value: Any) -> Any:
 
 
 def json_file(name: str, content: Any, path: str) -> SmallFile:
-    """Laid out as Trainer does it."""
+    """A file of strict JSON, laid out as Trainer does it."""
     try:
         return SmallFile(name, f"{json.dumps(content, indent=2, sort_keys=True, allow_nan=False)}\n".encode())
     except RecursionError:

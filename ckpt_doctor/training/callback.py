@@ -43,8 +43,8 @@ class DoctorCallback:
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         _guard(state)
         # Not left for the save: a tensor may change in place, and keeps its autograd graph alive meanwhile.
-        for entry in state.log_history[-1:]:
-            sanitize(entry, in_place=True)
+        if state.log_history:
+            sanitize(state.log_history[-1], in_place=True)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         import torch.distributed as distributed
@@ -76,7 +76,7 @@ class DoctorCallback:
 
 
 def _guard(state: Any) -> None:
-    # No event comes just before a save, and none at all before Trainer.save_state().
+    """Take over the writing of the state: no event comes just before a save, or before `Trainer.save_state()`."""
     state.save_to_json = partial(_save_state, state)
 
 

@@ -9,8 +9,7 @@ import torch
 from torch.distributed.fsdp import FlatParameter, FullStateDictConfig, FullyShardedDataParallel, StateDictType
 
 from ckpt_doctor.core.findings import misuse
-
-_WRAPPER_ATTRIBUTES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+from ckpt_doctor.core.tensors.names import PARALLEL_ATTRIBUTE, WRAPPER_ATTRIBUTES
 
 
 def gather_weights(model: Any, *, trainable_only: bool, keep: bool) -> dict[str, Any]:
@@ -33,12 +32,16 @@ def _is_engine(module: Any) -> bool:
     return deepspeed is not None and isinstance(module, deepspeed.DeepSpeedEngine)
 
 
+def _is_parallel_wrapper(module: Any) -> bool:
+    return isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel) or _is_engine(module)
+
+
 def _bare_name(module: Any, name: str) -> str:
-    """Wrappers can sit at any depth, and a layer of the user's may be called `module` too."""
+    """A name without its wrappers. They sit at any depth, and a layer of the user's may be called `module` too."""
     parts = []
     for part in name.split("."):
-        wraps = isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel)
-        if part not in _WRAPPER_ATTRIBUTES and not (part == "module" and (wraps or _is_engine(module))):
+        is_wrapped = part in WRAPPER_ATTRIBUTES or (part == PARALLEL_ATTRIBUTE and _is_parallel_wrapper(module))
+        if not is_wrapped:
             parts.append(part)
         module = getattr(module, "_modules", {}).get(part)
     return ".".join(parts)
@@ -53,7 +56,7 @@ def _trainable_names(model: Any) -> set[str]:
 
 
 def _refuse_model_parallelism(model: Any) -> None:
-    """Such a rank holds part of the model under names and shapes that look whole."""
+    """Refuse a model that DeepSpeed splits. A rank holds part of it under names and shapes that look whole."""
     for module in model.modules():
         if type(module).__module__.startswith("deepspeed."):
             sizes = (
@@ -66,6 +69,7 @@ def _refuse_model_parallelism(model: Any) -> None:
 
 @contextmanager
 def _ready_to_gather(model: Any) -> Iterator[None]:
+    """Put FSDP or a DeepSpeed engine in the state in which its whole parameters can be read."""
     if FullyShardedDataParallel.fsdp_modules(model):
         # With parameters that are on the CPU already, offloading hands out views of freed memory.
         offload = next(model.parameters()).device.type != "cpu"
@@ -82,6 +86,7 @@ def _ready_to_gather(model: Any) -> Iterator[None]:
 
 @contextmanager
 def _whole(value: Any) -> Iterator[Any]:
+    """Gather a ZeRO-3 parameter or a DTensor from all ranks."""
     if hasattr(value, "ds_id"):
         with sys.modules["deepspeed"].zero.GatheredParameters([value]):
             yield value
@@ -90,7 +95,7 @@ def _whole(value: Any) -> Iterator[Any]:
 
 
 def _copy_on_cpu(value: Any) -> Any:
-    """What cannot be copied is left for the transform or the writer: failing here would strand the other ranks."""
+    """Copy a tensor, and pass on anything else for the writer to refuse: failing here would strand other ranks."""
     if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value) or value.is_meta:
         return value
     return value.detach().to("cpu", copy=True)

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ckpt_doctor.converters.destination import SUFFIXES
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import misuse, refusal
 from ckpt_doctor.core.io.staging import staged
 from ckpt_doctor.core.tensors.dtypes import DTYPES
+from ckpt_doctor.core.tensors.names import Renaming
 from ckpt_doctor.core.text import listed
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
-_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def save_model(
     from ckpt_doctor.training.live_weights import gather_weights
 
     file = Path(path)
-    if file.suffix not in (".safetensors", *_TORCH_SUFFIXES):
+    if file.suffix not in (*SUFFIXES["safetensors"], *SUFFIXES["torch"]):
         file /= "model.safetensors"
     in_group = distributed.is_available() and distributed.is_initialized()
     is_main = not in_group or distributed.get_rank() == 0
@@ -73,7 +74,8 @@ def save_model(
 
 
 def _without_prefix(weights: dict[str, Any], prefix: str) -> dict[str, Any]:
-    names = Counter(name.removeprefix(prefix) for name in weights)
+    """Take a prefix off as `convert --strip-prefix` does, and refuse a clash."""
+    names = Counter(map(Renaming((prefix,)).apply, weights))
     if clashes := [name for name, count in names.items() if count > 1]:
         raise misuse("strip_prefix", f"two weights would be named {listed(clashes)}", "rename them in a transform")
     return dict(zip(names, weights.values(), strict=True))
@@ -86,7 +88,7 @@ def _write(weights: Mapping[str, Any], file: Path) -> SavedModel:
     tensors = _standalone_tensors(weights, file)
     with staged(file, size=sum(tensor.nbytes for tensor in tensors.values())) as stage:
         partial = stage.folder / file.name
-        if file.suffix in _TORCH_SUFFIXES:
+        if file.suffix in SUFFIXES["torch"]:
             torch.save(tensors, partial)
         else:
             save_file(tensors, partial, metadata={"format": "pt"})
@@ -97,7 +99,7 @@ def _write(weights: Mapping[str, Any], file: Path) -> SavedModel:
 
 
 def _standalone_tensors(weights: Mapping[str, Any], file: Path) -> dict[str, Any]:
-    """Each contiguous and alone in its storage, whatever a transform has made of them."""
+    """Make each tensor contiguous and alone in its storage, whatever a transform has made of it."""
     import torch
 
     if not isinstance(weights, Mapping):

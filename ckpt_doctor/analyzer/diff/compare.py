@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from ckpt_doctor.analyzer.diff.distance import Distance, Tolerance, distance
+from ckpt_doctor.analyzer.diff.pairing import Pairs
 from ckpt_doctor.analyzer.show.inventory import dtype_label
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.core.tensors.recipes import AnyTensor, RawStorage, Shape, SpecialTensor, Tensor, row_major
@@ -52,9 +53,6 @@ class DiffReport:
     remarks: list[str]
 
 
-Pairs = dict[str, tuple[AnyTensor, AnyTensor]]
-
-
 def compare(
     pairs: Pairs, tolerance: Tolerance | None, ignore_dtype: bool, progress: Progress | None
 ) -> tuple[list[Change], list[str]]:
@@ -78,6 +76,7 @@ def compare(
 
 
 def _distances(pairs: Pairs, tolerance: Tolerance, progress: Progress | None) -> dict[str, Distance]:
+    """Measure each pair of dense tensors whose values can be set against each other."""
     keys: dict[str, Hashable] = {}
     work: dict[Hashable, tuple[Tensor, Tensor]] = {}  # Tied names are read once.
     for name, (a, b) in pairs.items():
@@ -116,8 +115,14 @@ def _has_no_values(tensor: AnyTensor) -> bool:
 
 
 def _are_stored_alike(a: AnyTensor, b: AnyTensor) -> bool:
-    """Sparse, quantized and such tensors are the same if all the parts that they are rebuilt from are."""
-    return all(x and y and x[0] == y[0] and _is_same_part(x[1], y[1]) for x, y in zip_longest(walk(a), walk(b)))
+    """Whether two sparse, quantized or such tensors are rebuilt from the same parts."""
+    for left, right in zip_longest(walk(a), walk(b)):
+        if left is None or right is None:
+            return False
+        (place_a, part_a), (place_b, part_b) = left, right
+        if place_a != place_b or not _is_same_part(part_a, part_b):
+            return False
+    return True
 
 
 def _is_same_part(a: Value, b: Value) -> bool:

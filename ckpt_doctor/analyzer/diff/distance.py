@@ -42,7 +42,10 @@ class Distance:
 
 
 def distance(a: Tensor, b: Tensor, tolerance: Tolerance, advance: Callable[[int], None]) -> Distance:
-    """Both have one shape, and either one dtype or dtypes with numbers. `advance` gets the bytes read."""
+    """Read two tensors and measure how far apart they are. `advance` gets the bytes read.
+
+    Both have one shape, and either one dtype or dtypes with numbers.
+    """
     found, start = Distance(), 0
     for left, right in zip(read_bands(a), read_bands(b), strict=True):
         for at in range(0, left.size, _SLICE):
@@ -60,9 +63,11 @@ def distance(a: Tensor, b: Tensor, tolerance: Tolerance, advance: Callable[[int]
 
 
 def _measure(found: Distance, a: Values, b: Values, places: Values, tolerance: Tolerance) -> None:
+    """Add to `found` the differences between the values at these flat `places`."""
     wide = np.complex128 if np.iscomplexobj(a) or np.iscomplexobj(b) else np.float64
     x, y = a.astype(wide), b.astype(wide)
-    if not (finite := np.isfinite(x) & np.isfinite(y)).all():
+    finite = np.isfinite(x) & np.isfinite(y)
+    if not finite.all():
         unlike = places[~finite & (x != y) & ~(np.isnan(x) & np.isnan(y))]
         found.count(unlike)
         found.non_finite += unlike.size
@@ -77,11 +82,12 @@ def _measure(found: Distance, a: Values, b: Values, places: Values, tolerance: T
 
 
 def _is_too_wide(values: Values, widened: Values) -> bool:
+    """Whether these are integers that float64 may have rounded."""
     return values.dtype.kind in "iu" and bool(np.abs(widened).max(initial=0) >= _EXACT_IN_FLOAT64)
 
 
 def _exact_gaps(a: Values, b: Values) -> Values:
-    """In Python's own numbers, for integers that float64 would round."""
+    """The absolute differences in Python's own numbers, for integers that float64 would round."""
     gaps: Values = np.abs(_exact(a) - _exact(b))
     return np.hypot(gaps.astype(np.float64), a.imag - b.imag) if "c" in (a.dtype.kind, b.dtype.kind) else gaps
 

@@ -1,78 +1,75 @@
-"""Finds the prefix or wrapper by which the names of two sets of weights differ."""
+"""Pairs two sets of weights by name, also where a prefix or a wrapper makes their names differ."""
 
-import os
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import accumulate, product
 
-from ckpt_doctor.analyzer.choice import choose
-from ckpt_doctor.analyzer.show.inventory import other_tensors
-from ckpt_doctor.core.help import command
-from ckpt_doctor.core.limits import require_proportionate
-from ckpt_doctor.core.tensors.names import Renaming
-from ckpt_doctor.core.tensors.recipes import AnyTensor, Shape, Tensor
-from ckpt_doctor.core.values.tree import walk
-from ckpt_doctor.loaders.discovery.survey import PathLike
-from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.formats.file import size_of
-from ckpt_doctor.loaders.layouts.checkpoint import WeightChoice
-from ckpt_doctor.loaders.layouts.peft import adapter_weights
+from ckpt_doctor.core.tensors.names import PARALLEL_ATTRIBUTE, Renaming, inner_wrappers
+from ckpt_doctor.core.tensors.recipes import AnyTensor, Shape
 
-Weights = Mapping[str, AnyTensor]
-_WRAPPERS = (("_orig_mod.", ""), ("_checkpoint_wrapped_module.", ""), ("_fsdp_wrapped_module.", ""), (".module.", "."))
+NamedTensors = Mapping[str, AnyTensor]
+Pairs = dict[str, tuple[AnyTensor, AnyTensor]]
+_INNER_PARALLEL = f".{PARALLEL_ATTRIBUTE}."
 _DEEPEST_PREFIX = 6
 
 
-def reconcile(a: Weights, b: Weights) -> tuple[Renaming, Renaming]:
+@dataclass(frozen=True)
+class Pairing:
+    """Every name in it is as the renamings made it."""
+
+    pairs: Pairs
+    only_in_a: list[str]
+    only_in_b: list[str]
+    renaming_a: Renaming
+    renaming_b: Renaming
+
+
+def pair(a: NamedTensors, b: NamedTensors) -> Pairing:
+    """Pair the tensors of one name, after taking out what only one side has in its names. Reads no values."""
+    renaming_a, renaming_b = _reconcile(a, b)
+    left = {renaming_a.apply(name): tensor for name, tensor in a.items()}
+    right = {renaming_b.apply(name): tensor for name, tensor in b.items()}
+    return Pairing(
+        pairs={name: (tensor, right[name]) for name, tensor in left.items() if name in right},
+        only_in_a=[name for name in left if name not in right],
+        only_in_b=[name for name in right if name not in left],
+        renaming_a=renaming_a,
+        renaming_b=renaming_b,
+    )
+
+
+def _reconcile(a: NamedTensors, b: NamedTensors) -> tuple[Renaming, Renaming]:
     """The smallest change to either side under which most of the stray names meet, with the same shape."""
+    unchanged = Renaming(), Renaming()
     strays = min(len(a.keys() - b.keys()), len(b.keys() - a.keys()))
     if not strays:
-        return Renaming(), Renaming()
+        return unchanged
     left, right = _candidates(a), _candidates(b)
     met = {(x, y): len(left[x].items() & right[y].items()) for x, y in product(left, right)}
-    best = max(met, key=lambda pair: (met[pair], -len("".join(pair[0].flags + pair[1].flags))))
-    unchanged = Renaming(), Renaming()
+    best = max(met, key=lambda both: (met[both], -len("".join(both[0].flags + both[1].flags))))
     return best if 2 * (met[best] - met[unchanged]) > strays else unchanged
 
 
-def _candidates(weights: Weights) -> dict[Renaming, dict[str, Shape]]:
-    """Each renaming that gives no two tensors one name, with its result."""
-    counts = Counter(
-        prefix
-        for name in weights
-        for prefix in accumulate(f"{part}." for part in name.split(".", _DEEPEST_PREFIX)[:-1])
-    )
+def _candidates(weights: NamedTensors) -> dict[Renaming, dict[str, Shape]]:
+    """Each likely renaming that gives no two tensors one name, with the shapes by their new names."""
     results = {}
-    for prefix in ["", *(prefix for prefix, count in counts.items() if 2 * count > len(weights))]:
-        wrappers = tuple(each for each in _WRAPPERS if any(each[0] in name.removeprefix(prefix) for name in weights))
-        for renaming in (Renaming((prefix,) if prefix else ()), Renaming((prefix,) if prefix else (), wrappers)):
+    for stripping in (Renaming(), *(Renaming((prefix,)) for prefix in _majority_prefixes(weights))):
+        names = [stripping.apply(name) for name in weights]
+        wrappers = inner_wrappers(names)
+        if any(_INNER_PARALLEL in name for name in names):
+            wrappers += ((_INNER_PARALLEL, "."),)
+        for renaming in (stripping, Renaming(stripping.prefixes, wrappers)):
             shapes = {renaming.apply(name): tensor.shape for name, tensor in weights.items()}
             if len(shapes) == len(weights):
                 results[renaming] = shapes
     return results
 
 
-class Side:
-    def __init__(self, label: str, path: PathLike, key: str | None, weights: str) -> None:
-        chosen = choose([os.fspath(path)], FileCache(), WeightChoice(key, weights=weights))
-        self.checkpoint = (key is None and other_tensors(chosen)) or chosen
-        self.checkpoint.require_weights()
-        # Loading weighed the dense tensors only, not the parts of sparse ones.
-        size = sum(part.nbytes for _, part in walk(self.checkpoint.weights) if isinstance(part, Tensor))
-        require_proportionate(size, size_of(self.checkpoint.files), self.checkpoint.path)
-        self.label = label
-        self.weights: Weights = self.checkpoint.weights
-        self._flags = [*(("--key", key) if key else ()), *(("--weights", weights) if weights != "auto" else ())]
-
-    def take_adapter_if_nearer(self, other: "Side") -> None:
-        """`convert` writes only the adapter of a PEFT run, and under other names than the live model's."""
-        adapter, theirs = adapter_weights(self.checkpoint), other.weights.keys()
-        if adapter and len(adapter.keys() ^ theirs) < len(self.weights.keys() ^ theirs):
-            self.weights = adapter
-            self.checkpoint.remarks.append("only its adapter is compared, under the names that PEFT saves")
-
-    def rename(self, renaming: Renaming) -> list[str]:
-        """Returns the command that does the same, if anything changed."""
-        self.weights = {renaming.apply(name): tensor for name, tensor in self.weights.items()}
-        flags = ["--to", "safetensors", *self._flags, *renaming.flags, "-o", f"renamed-{self.label.lower()}"]
-        return [command("convert", self.checkpoint.path, *flags)] if renaming.flags else []
+def _majority_prefixes(weights: NamedTensors) -> list[str]:
+    """The dotted prefixes that more than half of the names have."""
+    counts: Counter[str] = Counter()
+    for name in weights:
+        modules = name.split(".", _DEEPEST_PREFIX)[:-1]
+        counts.update(accumulate(f"{module}." for module in modules))
+    return [prefix for prefix, count in counts.items() if 2 * count > len(weights)]

@@ -48,4 +48,6 @@ def diff(a: str, b: str, everything: bool, as_json: bool, **flags: Any) -> None:
         print_json(report)
     else:
         print_report(report, flags["names_only"], None if everything else MOST_LISTED)
-    raise SystemExit(0 if report.same else 1 if differences_in(report) else 2)
+    if report.same:
+        raise SystemExit(0)
+    raise SystemExit(1 if differences_in(report) else 2)

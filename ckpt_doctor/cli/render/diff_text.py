@@ -15,23 +15,34 @@ MOST_LISTED = 20
 
 
 def differences_in(report: "DiffReport") -> list[str]:
-    differing = sum(change.differs for change in report.changes)
-    phrases = (
-        (report.fixes, "the names differ by a prefix"),
-        (differing, f"{differing:,} of {counted(report.common, 'tensor')} changed"),
-        (report.only_in_a, f"{counted(len(report.only_in_a), 'name')} only in A"),
-        (report.only_in_b, f"{counted(len(report.only_in_b), 'name')} only in B"),
-    )
-    return [phrase for applies, phrase in phrases if applies]
+    """A phrase for each kind of difference. Empty if the two are the same, or could not be compared."""
+    phrases = []
+    if report.fixes:
+        phrases.append("the names differ by a prefix")
+    if differing := sum(change.differs for change in report.changes):
+        phrases.append(f"{differing:,} of {counted(report.common, 'tensor')} changed")
+    if report.only_in_a:
+        phrases.append(f"{counted(len(report.only_in_a), 'name')} only in A")
+    if report.only_in_b:
+        phrases.append(f"{counted(len(report.only_in_b), 'name')} only in B")
+    return phrases
+
+
+def _how_equal(report: "DiffReport", names_only: bool) -> str:
+    if names_only:
+        return "in name and shape"
+    return "within the tolerances" if report.changes else "in every value"
 
 
 def print_report(report: "DiffReport", names_only: bool, most: int | None) -> None:
-    if differences := differences_in(report):
+    """Print the verdict, then up to `most` entries of each kind of difference."""
+    differences = differences_in(report)
+    if differences:
         paragraph(f"Different: {', '.join(differences)}.", fg="red", bold=True)
     elif not report.same:
         paragraph(f"Undecided: {counted(len(report.not_compared), 'tensor')} could not be compared.", bold=True)
     else:
-        how = "in name and shape" if names_only else "within the tolerances" if report.changes else "in every value"
+        how = _how_equal(report, names_only)
         paragraph(f"Same: {counted(report.common, 'tensor')}, equal {how}.", fg="green", bold=True)
     say(f"  A  {report.a}")
     say(f"  B  {report.b}")

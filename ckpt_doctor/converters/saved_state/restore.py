@@ -10,8 +10,7 @@ from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import fold_numbers
 from ckpt_doctor.core.values.tree import Instance, Value
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.saved_state.reader import is_weights_file, load_saved_state, read_manifest
+from ckpt_doctor.loaders.saved_state.reader import Manifest, is_weights_file
 
 _SCALER_MOVED = (
     "optimizer_state_dict.loss_scaler: renamed to loss_scaler_state, since DeepSpeed cannot use a dict in its place. "
@@ -19,21 +18,23 @@ _SCALER_MOVED = (
 )
 
 
-def restored_files(folder: Folder, files: FileCache, release: Release) -> tuple[list[OutputFile], list[str]] | None:
-    """Every file to write, and what had to change. None if the folder is no output of `--with-state`."""
-    manifest, roots = read_manifest(folder), load_saved_state(folder, files)
-    if manifest is None or roots is None:
-        return None
+def restored_files(
+    folder: Folder, manifest: Manifest, roots: dict[str, Value], release: Release
+) -> tuple[list[OutputFile], list[str]]:
+    """Every file to write, and what had to change. `roots` is the decoded state, which is changed in place."""
     outputs: list[OutputFile] = [
         SmallFile(name, text.encode(errors="replace")) for name, text in manifest.texts.items()
     ]
     changed: dict[str, list[str]] = {}
     for name, root in roots.items():
-        if (metadata := manifest.files[name]) is not None:
-            outputs.append(SafetensorsFile(name, _only_tensors(root, name, manifest.path), metadata))
+        metadata = manifest.files[name]
+        if metadata is not None:
+            tensors = _only_tensors(root, name, manifest.path)
+            outputs.append(SafetensorsFile(name, tensors, metadata, adds_format=False))
             continue
         moved = [_SCALER_MOVED] if _move_loss_scaler(root) else []
-        outputs.append(file := TorchFile(name, root, release, folder.path))
+        file = TorchFile(name, root, release, folder.path)
+        outputs.append(file)
         for change in (*moved, *file.changes):
             changed.setdefault(change, []).append(name)
     taken = {output.name for output in outputs}
@@ -45,7 +46,7 @@ def restored_files(folder: Folder, files: FileCache, release: Release) -> tuple[
 
 
 def _is_copied(name: str) -> bool:
-    """Not what `convert` wrote in place of the originals."""
+    """Whether a file beside state/ is copied back. What `convert` wrote in place of an original is not."""
     is_stand_in = is_weights_file(name) or names.HUB_INDEX.fullmatch(name) or name == "training_args.json"
     return not (is_stand_in or names.is_ignored_file(name))
 
@@ -59,6 +60,7 @@ def _only_tensors(root: Value, name: str, path: str) -> dict[str, Tensor]:
 
 
 def _move_loss_scaler(root: Value) -> bool:
+    """Move DeepSpeed's loss scaler to a key that DeepSpeed ignores. Returns whether there was one."""
     match root:
         case {"optimizer_state_dict": {"loss_scaler": Instance(name)} as state} if name.startswith("deepspeed."):
             state["loss_scaler_state"] = state.pop("loss_scaler")

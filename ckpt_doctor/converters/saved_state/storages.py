@@ -27,8 +27,11 @@ class WrittenWeights:
         self.names = {tensor.identity: name for name, tensor in reversed(written.items())}
         self.copies: dict[Storage, list[_Copy]] = {}
         for name, tensor in written.items():
+            runs = tensor.runs() if tensor.dtype == tensor.stored else None
+            if runs is None:
+                continue
             size = tensor.dtype.size
-            for run in (tensor.dtype == tensor.stored and tensor.runs()) or ():
+            for run in runs:
                 copy = _Copy(run.offset * size, run.length * size, name, run.start * size)
                 self.copies.setdefault(run.storage, []).append(copy)
 
@@ -53,9 +56,11 @@ class StateStorages:
         return self._numbers[buffer.identity][0]
 
     def file(self, name: str) -> SafetensorsFile | None:
+        """The state's own safetensors file. None if the weights hold every byte."""
         return _Relabelled(name, self._declared, self._contents) if self._contents else None
 
     def _parts(self, buffer: Tensor, storage: Storage | None, label: str, user: Tensor) -> Iterator[dict[str, Any]]:
+        """Where each stretch of a buffer's bytes is to be found in the output."""
         name = f"{len(self.entries)}:{label}"
         if storage is not None and storage in self._weights.copies:
             yield from self._around_weights(storage, name)
@@ -66,16 +71,18 @@ class StateStorages:
             yield _part("state", name, 0, buffer.nbytes)
 
     def _around_weights(self, storage: Storage, name: str) -> Iterator[dict[str, Any]]:
-        """What lies between the weights, such as ZeRO's padding, is kept as one tensor."""
+        """The parts of a storage that weights lie in. What is between them, such as padding, is kept as one tensor."""
         gaps: list[Run] = []
         done = kept = 0
         copies = sorted(self._weights.copies[storage], key=lambda copy: copy.offset)
         for copy in [*copies, _Copy(storage.size, 0, "", 0)]:
-            if (gap := copy.offset - done) > 0:
+            gap = copy.offset - done
+            if gap > 0:
                 gaps.append(Run(storage, done, gap, kept))
                 yield _part("state", name, kept, gap)
                 done, kept = done + gap, kept + gap
-            if (length := copy.offset + copy.length - done) > 0:
+            length = copy.offset + copy.length - done
+            if length > 0:
                 yield _part("weights", copy.name, copy.start + done - copy.offset, length)
                 done += length
         if gaps:
@@ -83,6 +90,7 @@ class StateStorages:
             self._keep(name, between, between)
 
     def _keep(self, name: str, buffer: Tensor, user: Tensor) -> None:
+        """Store a buffer in the state's own file, labelled with its user's dtype and shape where those fit."""
         dtype = user.dtype
         if not dtype.safetensors or dtype == FLOAT4_PAIR or buffer.nbytes % dtype.size:
             dtype = UINT8

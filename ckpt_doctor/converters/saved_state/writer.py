@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from ckpt_doctor.converters.saved_state.encoder import TreeEncoder
 from ckpt_doctor.converters.saved_state.storages import StateStorages, WrittenWeights
 from ckpt_doctor.converters.writers.base import OutputFile, SmallFile
+from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.limits import require_proportionate
@@ -16,7 +18,7 @@ from ckpt_doctor.core.values.descent import collector_paused
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.contents import joined_root, whole_root, whole_state
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.discovery.survey import Candidate
+from ckpt_doctor.loaders.discovery.survey import Candidate, locate
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, size_of
 from ckpt_doctor.loaders.formats.json_files import read_small
@@ -29,11 +31,22 @@ _FSDP_MODEL = re.compile(r"pytorch_model_fsdp(?:_.*|\.bin)?")
 _BESIDE_THE_WEIGHTS = (names.STATE_FILE, names.MODEL_FILE, names.HUB_SHARD, names.HUB_INDEX, _FSDP_MODEL)
 
 
-def state_files(
-    checkpoint: Checkpoint, files: FileCache, written: dict[str, Tensor]
-) -> tuple[list[OutputFile], list[str]]:
-    """The files, the manifest last, and remarks. Bytes that `written` holds as they are, are not stored again."""
-    originals = _Originals(checkpoint, files)
+@dataclass(frozen=True)
+class SavedState:
+    outputs: list[OutputFile]
+    """The manifest is the last."""
+    inputs: list[Source]
+    passed_over: list[str]
+    """The files and subfolders of the checkpoint's folder that are not kept."""
+    remarks: list[str]
+
+
+def plan_state(checkpoint: Checkpoint, files: FileCache, written: dict[str, Tensor], *, whole_folder: bool) -> SavedState:
+    """The files under state/. Bytes that `written` holds as they are, are not stored again.
+
+    With `whole_folder`, the user gave the folder and not one file, so torch files of unknown purpose are kept too.
+    """
+    originals = _Originals(checkpoint, files, whole_folder)
     weights = WrittenWeights(written)
     outputs: list[OutputFile] = []
     remarks = [f"kept under {STATE}/: {listed(fold_numbers(originals.roots), 12)}", *originals.remarks]
@@ -41,65 +54,111 @@ def state_files(
         storages = StateStorages(weights)
         with collector_paused():
             tree = TreeEncoder(root, storages, checkpoint.path)
-        outputs += filter(None, [storages.file(f"{STATE}/{name}{TENSORS_SUFFIX}")])
+        if tensors_file := storages.file(f"{STATE}/{name}{TENSORS_SUFFIX}"):
+            outputs.append(tensors_file)
         outputs.append(SmallFile(f"{STATE}/{name}{TREE_SUFFIX}", tree.json()))
         if tree.redacted:
             remarks.append(f"{name}: {counted(len(tree.redacted), 'secret')} redacted, at {listed(tree.redacted)}")
     require_proportionate(sum(output.size for output in outputs), size_of(originals.files), checkpoint.path)
     manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "files": originals.kinds, "texts": originals.texts}
-    return [*outputs, SmallFile.of_json(f"{STATE}/{MANIFEST}", manifest)], remarks
+    outputs.append(SmallFile.of_json(f"{STATE}/{MANIFEST}", manifest))
+    passed_over = [name for name in dict.fromkeys(originals.passed_over) if name not in originals.texts | originals.kinds]
+    return SavedState(outputs, [file.source for file in originals.files], passed_over, remarks)
 
 
 class _Originals:
     """A checkpoint's own files and the training state beside them, by their names in the enclosing folder."""
 
-    def __init__(self, checkpoint: Checkpoint, files: FileCache) -> None:
+    def __init__(self, checkpoint: Checkpoint, files: FileCache, whole_folder: bool) -> None:
         self.roots: dict[str, Value] = {}
         self.kinds: dict[str, dict[str, object]] = {}
         self.texts: dict[str, str] = {}
+        self.passed_over: list[str] = []
         self.remarks: list[str] = []
         self.files = set(checkpoint.files)
-        self._checkpoint, self._files = checkpoint, files
+        self._checkpoint, self._files, self._whole_folder = checkpoint, files, whole_folder
         self._own = {_place(file.source): file for file in checkpoint.files}
         self._unseen = dict(self._own)
-        for home in checkpoint.model_folders:
-            self._take_home(home)
+        for folder in checkpoint.model_folders:
+            self._take_model_folder(folder)
         if any(names.DCP_FILE.fullmatch(file.source.name) for file in self._unseen.values()):
-            self._take_dcp(os.path.basename(os.path.abspath(checkpoint.path)), self._own_dcp())
+            self._take_lone_dcp()
         else:
             for file in list(self._unseen.values()):
                 self._take(file.source.name, file.source)
 
-    def _take_home(self, home: Folder) -> None:
-        for name, source in _listed(home):
-            if name == _CONFIG or (_is_beside_the_weights(name) and not names.DCP_FILE.fullmatch(name)):
+    def _take_model_folder(self, folder: Folder) -> None:
+        for name, source in _listed(folder):
+            if names.DCP_FILE.fullmatch(name):
+                continue
+            if name == _CONFIG or _is_beside_the_weights(name) or _place(source) in self._own:
                 self._take(name, source)
-        for name, folder in home.folders.items():
-            is_own = any(_place(source) in self._own for source in folder.files.values())
+            else:
+                self._take_unknown(name, source)
+        for name, child in folder.folders.items():
+            is_own = self._holds_own_files(child)
             if is_own or (_is_beside_the_weights(name) and not names.is_ignored_folder(name)):
-                self._take_folder(name, folder, is_own)
+                self._take_subfolder(name, child, is_own)
+            elif not names.is_ignored_folder(name):
+                self.passed_over.append(f"{name}/")
 
-    def _take_folder(self, name: str, folder: Folder, is_own: bool) -> None:
-        if sources := {inner: source for inner, source in _listed(folder) if names.DCP_FILE.fullmatch(inner)}:
-            self.files.update(File(source, "dcp-data") for source in sources.values() if not is_own)
-            candidate = Candidate("dcp", folder.path, [folder], sources)
-            self._take_dcp(name, self._own_dcp() if is_own else joined_root(candidate, self._files))
-            return
+    def _holds_own_files(self, folder: Folder) -> bool:
+        try:
+            return any(_place(source) in self._own for source in folder.files.values())
+        except CheckpointError:  # It cannot be listed, like lost+found, so the checkpoint was not read from it.
+            return False
+
+    def _take_subfolder(self, name: str, folder: Folder, is_own: bool) -> None:
+        """Take a DeepSpeed tag or a distributed checkpoint, and whatever else lies in it."""
+        shards = {inner: source for inner, source in _listed(folder) if names.DCP_FILE.fullmatch(inner)}
+        if shards and is_own:
+            self._take_dcp(name, self._own_dcp())
+        elif shards:
+            self.files.update(File(source, "dcp-data") for source in shards.values())
+            self._take_dcp(name, joined_root(Candidate("dcp", folder.path, [folder], shards), self._files))
         for inner, source in _listed(folder):
+            if inner in shards:
+                continue
             if names.CHECKPOINT_FILE.fullmatch(inner):
                 self._take(f"{name}/{inner}", source)
-            if is_own and (group := names.group_of(inner)) and group[0] == "deepspeed":
+            else:
+                self._take_unknown(f"{name}/{inner}", source)
+            if is_own and names.ZERO_MODEL.fullmatch(inner):
                 self.texts["latest"] = name  # Not a copy: the old one may name a tag that is not kept.
+        self.passed_over += [f"{name}/{inner}/" for inner in folder.folders if not names.is_ignored_folder(inner)]
+
+    def _take_lone_dcp(self) -> None:
+        """Take a distributed checkpoint that lies in no Trainer folder, with files such as Lightning's meta.pt."""
+        folder, _ = locate(self._checkpoint.path)
+        assert folder is not None
+        if folder.identity not in (each.identity for each in self._checkpoint.model_folders):
+            for name, source in _listed(folder):
+                if not names.DCP_FILE.fullmatch(name):
+                    self._take_unknown(name, source)
+        self._take_dcp(folder.name, self._own_dcp())
 
     def _own_dcp(self) -> Value:
         self._unseen.clear()
         return whole_state(self._checkpoint)
 
     def _take_dcp(self, name: str, root: Value) -> None:
-        self.roots[f"{name}.pt"], self.kinds[f"{name}.pt"] = root, {"format": "torch"}
-        self.remarks.append(f"the distributed checkpoint {name} is kept whole, not rank by rank, as {name}.pt")
+        kept_as = f"{name}.pt"
+        while kept_as in self.roots:  # A file beside the shards has that name.
+            kept_as = f"joined-{kept_as}"
+        self.roots[kept_as], self.kinds[kept_as] = root, {"format": "torch"}
+        self.remarks.append(f"the distributed checkpoint {name} is kept whole, not rank by rank, as {kept_as}")
+
+    def _take_unknown(self, name: str, source: Source) -> None:
+        """Keep a file of unknown purpose if it is an intact torch or safetensors file, and else only name it."""
+        if self._whole_folder and names.CHECKPOINT_FILE.fullmatch(source.name) and name not in self.roots:
+            file = self._files.load(source)
+            if not file.errors and file.format.startswith(("torch-", "safetensors")):
+                self._take(name, source)
+                return
+        self.passed_over.append(name)
 
     def _take(self, name: str, source: Source) -> None:
+        """Keep a file. Raises `CheckpointError` if it is damaged."""
         self._unseen.pop(_place(source), None)
         if name == _CONFIG or names.HUB_INDEX.fullmatch(source.name):
             self.texts[name] = read_small(source).decode(errors="replace")
@@ -114,18 +173,20 @@ class _Originals:
 
 
 def _listed(folder: Folder) -> Iterator[tuple[str, Source]]:
+    """A folder's files, without backups and unfinished downloads."""
     for name, source in folder.files.items():
         if not (names.is_ignored_file(name) or names.UNFINISHED.fullmatch(name)):
             yield name, source
 
 
 def _is_beside_the_weights(name: str) -> bool:
+    """Whether a file or folder is named like weights or training state."""
     # training_args.json and optimizer_config.yaml have the right stem, and are no checkpoint files.
     is_of_a_kind = "." not in name or names.CHECKPOINT_FILE.fullmatch(name) or name.endswith((".bin", ".index.json"))
     return bool(is_of_a_kind) and any(pattern.fullmatch(name) for pattern in _BESIDE_THE_WEIGHTS)
 
 
 def _place(source: Source) -> str:
-    """Equal however the file's folder was reached."""
+    """A path of the file that is the same however its folder was reached."""
     folder, name = os.path.split(source.path)
     return source.path if source.is_remote else os.path.join(os.path.realpath(folder), name)

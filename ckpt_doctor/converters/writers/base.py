@@ -21,11 +21,14 @@ class Placement(NamedTuple):
 
 
 class OutputFile(ABC):
+    """A file whose size, and the place of each tensor in it, are known before it is written."""
+
     name: str
     """Relative to the output folder."""
     size: int
 
     def placements(self) -> Iterable[Placement]:
+        """The tensors that the stream is to fill in."""
         return ()
 
     @abstractmethod
@@ -34,6 +37,8 @@ class OutputFile(ABC):
 
 
 class SmallFile(OutputFile):
+    """A file whose content is in memory."""
+
     def __init__(self, name: str, data: bytes) -> None:
         self.name, self.size, self.data = name, len(data), data
 
@@ -46,6 +51,8 @@ class SmallFile(OutputFile):
 
 
 class CopiedFile(OutputFile):
+    """A copy of an input file, streamed like a tensor of bytes."""
+
     def __init__(self, name: str, source: Source) -> None:
         self.name, self.size, self._source = name, source.size, source
 

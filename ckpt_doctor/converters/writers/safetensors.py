@@ -16,17 +16,20 @@ _LAYOUT_ORDER = {dtype: place for place, dtype in enumerate(BY_SAFETENSORS_CODE.
 class SafetensorsFile(OutputFile):
     """A file of tensors, each of which must have a safetensors dtype.
 
-    Its metadata gets `"format": "pt"`, which transformers asks for, unless it names a format already: the loaders of
-    MLX, TensorFlow and Flax go by that entry to know how the weights are laid out.
+    With `adds_format` its metadata gets `"format": "pt"`, which transformers asks for, unless it names a format
+    already: the loaders of MLX, TensorFlow and Flax go by that entry to know how the weights are laid out.
     """
 
-    def __init__(self, name: str, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, name: str, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None, *, adds_format: bool = True
+    ) -> None:
         self.name = name
         # Widest first keeps each aligned. Otherwise the order stays, so reads and writes both ascend.
         self._tensors = dict(sorted(tensors.items(), key=lambda item: _LAYOUT_ORDER[item[1].dtype]))
         metadata = dict(metadata or {})
-        metadata.setdefault("format", "pt")
-        entries = [f'"__metadata__":{json.dumps(metadata, separators=(",", ":"))}']
+        if adds_format:
+            metadata.setdefault("format", "pt")
+        entries = [f'"__metadata__":{json.dumps(metadata, separators=(",", ":"))}'] if metadata else []
         end = 0
         for key, tensor in self._tensors.items():
             begin, end = end, end + tensor.nbytes

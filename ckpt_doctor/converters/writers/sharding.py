@@ -1,15 +1,16 @@
 """Weights in one file, or in the Hub's shards with their index."""
 
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from ckpt_doctor.converters.writers.base import OutputFile, SmallFile
 from ckpt_doctor.core.tensors.recipes import AnyTensor
 
-Tensors = dict[str, AnyTensor]
+AnyKind = TypeVar("AnyKind", bound=AnyTensor)
 
 
 def sharded(
-    name: str, tensors: Tensors, most: int | None, make: Callable[[str, Tensors], OutputFile]
+    name: str, tensors: dict[str, AnyKind], most: int | None, make: Callable[[str, dict[str, AnyKind]], OutputFile]
 ) -> list[OutputFile]:
     """The file `name`, or shards of at most `most` bytes followed by their index. A tensor is never split."""
     groups = _split(tensors, most) if most else [tensors]
@@ -17,17 +18,20 @@ def sharded(
         return [make(name, tensors)]
     stem, _, suffix = name.rpartition(".")
     shards = {f"{stem}-{number:05}-of-{len(groups):05}.{suffix}": group for number, group in enumerate(groups, 1)}
-    return [*(make(*shard) for shard in shards.items()), index_file(f"{name}.index.json", shards)]
+    files = [make(shard, group) for shard, group in shards.items()]
+    return [*files, index_file(f"{name}.index.json", shards)]
 
 
 def index_file(name: str, shards: Mapping[str, Mapping[str, AnyTensor]]) -> SmallFile:
+    """The index of shards, given the tensors in each by file name."""
     total = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
     weight_map = {key: file for file, shard in shards.items() for key in shard}
     return SmallFile.of_json(name, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _split(tensors: Tensors, most: int) -> list[Tensors]:
-    groups: list[Tensors] = [{}]
+def _split(tensors: dict[str, AnyKind], most: int) -> list[dict[str, AnyKind]]:
+    """Cut the tensors, in their order, into groups of at most `most` bytes. A larger tensor is a group alone."""
+    groups: list[dict[str, AnyKind]] = [{}]
     size = 0
     for name, tensor in tensors.items():
         if groups[-1] and size + tensor.nbytes > most:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.text import counted, fold_numbers, listed
 from ckpt_doctor.loaders.discovery.names import ADAPTER_CONFIG
@@ -28,7 +29,8 @@ class Adapter:
     """The adapter file's name for each live weight that belongs in it."""
     frozen: dict[str, Tensor]
     """What the checkpoint lacks and the adapter file beside it has. Trainer keeps frozen weights out of ZeRO shards."""
-    frozen_path: str
+    frozen_source: Source | None
+    """That file, if anything is taken from it."""
     missing: list[str]
     """What belongs to the adapter, and is in neither."""
 
@@ -59,13 +61,14 @@ def find_adapter(checkpoint: Checkpoint, files: FileCache) -> Adapter | None:
     if not names:
         return None
     present = set(names.values())
-    frozen_path, beside = _adapter_file(folder, files)
+    source, beside = _adapter_file(folder, files)
     absent = {name: tensor for name, tensor in beside.items() if name not in present}
     if present.isdisjoint(beside):  # It is another adapter's file.
         absent = {}
     frozen = {name: tensor for name, tensor in absent.items() if tensor.numel and tensor.is_whole}
     expected = {name for name in absent if ".lora_" in name} | _other_factors(present | frozen.keys())
-    return Adapter(checkpoint.path, names, frozen, frozen_path, sorted(expected - present - frozen.keys()))
+    missing = sorted(expected - present - frozen.keys())
+    return Adapter(checkpoint.path, names, frozen, source if frozen else None, missing)
 
 
 def adapter_weights(checkpoint: Checkpoint, live: Mapping[str, AnyTensor] | None = None) -> dict[str, AnyTensor] | None:
@@ -129,18 +132,18 @@ def _base_weights(checkpoint: Checkpoint, adapter: dict[str, str], bias: object)
     return [name for name in checkpoint.weights if name in kept and not _LORA_ADAPTER.search(name)]
 
 
-def _adapter_file(folder: Folder, files: FileCache) -> tuple[str, dict[str, Tensor]]:
-    """The path and tensors of the adapter file in a folder. A cut file counts, as each tensor tells if it is whole."""
+def _adapter_file(folder: Folder, files: FileCache) -> tuple[Source | None, dict[str, Tensor]]:
+    """The adapter file in a folder, and its tensors. A cut file counts, as each tensor tells if it is whole."""
     for name in _ADAPTER_FILES:
         if name not in folder.files:
             continue
         file = files.load(folder.files[name])
         is_usable = all(finding.code == Code.TRUNCATED for finding in file.errors) and not file.is_unwritten
         if is_usable and isinstance(file.root, dict):
-            return file.path, {
+            return file.source, {
                 key: value for key, value in file.root.items() if isinstance(key, str) and isinstance(value, Tensor)
             }
-    return "", {}
+    return None, {}
 
 
 def _other_factors(names: set[str]) -> set[str]:

@@ -36,9 +36,12 @@ class Manifest:
 
 
 def read_manifest(folder: Folder) -> Manifest | None:
-    """None if the folder is no output of `convert --with-state`."""
-    source = folder.folders[STATE].files.get(MANIFEST) if STATE in folder.folders else None
-    if source is None or (content := read_json_object(source, Code.CORRUPT, _AGAIN)).get("format") != FORMAT:
+    """The list of what a saved state holds. None if the folder is no output of `convert --with-state`."""
+    if STATE not in folder.folders or MANIFEST not in folder.folders[STATE].files:
+        return None
+    source = folder.folders[STATE].files[MANIFEST]
+    content = read_json_object(source, Code.CORRUPT, _AGAIN)
+    if content.get("format") != FORMAT:
         return None
     version = content.get("format_version")
     if type(version) is not int or version != FORMAT_VERSION:
@@ -53,8 +56,11 @@ def read_manifest(folder: Folder) -> Manifest | None:
 def load_saved_state(folder: Folder, files: FileCache) -> dict[str, Value] | None:
     """What each original file held, by its relative name. None if the folder is no output of `--with-state`."""
     manifest = read_manifest(folder)
-    if manifest is None:
-        return None
+    return None if manifest is None else decode_state(folder, manifest, files)
+
+
+def decode_state(folder: Folder, manifest: Manifest, files: FileCache) -> dict[str, Value]:
+    """What each file that the manifest lists held, by its relative name."""
     reader = _StateReader(folder, files)
     return {name: reader.root(name) for name in manifest.files}
 
@@ -69,6 +75,7 @@ def _are_texts(mapping: dict[str, Any]) -> bool:
 
 
 def _is_inside(name: str) -> bool:
+    """Whether a relative name stays inside the folder that it is restored to."""
     return name.isprintable() and all(part not in ("", ".", "..") for part in name.split("/"))
 
 
@@ -82,6 +89,8 @@ def _metadata(kind: Any, path: str) -> dict[str, str] | None:
 
 
 class _StateReader:
+    """Decodes the trees, and joins each storage from the parts of safetensors files that hold its bytes."""
+
     def __init__(self, folder: Folder, files: FileCache) -> None:
         self._folder, self._files = folder, files
         self._sizes: dict[str, int] = {}
@@ -135,8 +144,11 @@ class _StateReader:
 
     @cached_property
     def _weights(self) -> dict[str, Value]:
+        """The tensors of all the weight files beside state/."""
         weights: dict[str, Value] = {}
-        for source in (source for name, source in self._folder.files.items() if is_weights_file(name)):
+        for name, source in self._folder.files.items():
+            if not is_weights_file(name):
+                continue
             tensors = self._tensors(source)
             if repeated := weights.keys() & tensors.keys():
                 message = f"another file beside it also holds {min(repeated)}, and the saved state needs one of them"

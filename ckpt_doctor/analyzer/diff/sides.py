@@ -1,0 +1,67 @@
+"""Which weights each of the two paths of a diff stands for."""
+
+import os
+from dataclasses import dataclass, replace
+
+from ckpt_doctor.analyzer.choice import choose
+from ckpt_doctor.analyzer.diff.pairing import NamedTensors
+from ckpt_doctor.analyzer.show.inventory import other_tensors
+from ckpt_doctor.core.help import command
+from ckpt_doctor.core.limits import require_proportionate
+from ckpt_doctor.core.tensors.names import Renaming
+from ckpt_doctor.core.tensors.recipes import Tensor
+from ckpt_doctor.core.values.tree import walk
+from ckpt_doctor.loaders.discovery.survey import PathLike
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.formats.file import size_of
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
+from ckpt_doctor.loaders.layouts.peft import find_adapter
+
+
+@dataclass(frozen=True)
+class Side:
+    label: str
+    checkpoint: Checkpoint
+    choice: WeightChoice
+    weights: NamedTensors
+    remarks: list[str]
+
+    def nearest_to(self, other: "Side") -> "Side":
+        """This side, or only its adapter if that is more like the other side.
+
+        `convert` writes only the adapter of a PEFT run, and under other names than the live model's.
+        """
+        adapter = find_adapter(self.checkpoint, FileCache())
+        if adapter is None:
+            return self
+        tensors, theirs = adapter.tensors(self.checkpoint.weights), other.weights.keys()
+        if len(tensors.keys() ^ theirs) >= len(self.weights.keys() ^ theirs):
+            return self
+        remarks = [*self.remarks, "only its adapter is compared, under the names that PEFT saves"]
+        if adapter.frozen_source:
+            remarks.append(f"the frozen part of the adapter is that in {adapter.frozen_source.path}")
+        return replace(self, weights=tensors, remarks=remarks)
+
+    def fixes(self, renaming: Renaming) -> list[str]:
+        """The command that renames this side so, if that changes anything."""
+        if not renaming.flags:
+            return []
+        flags = ["--to", "safetensors"]
+        if self.choice.key:
+            flags += ["--key", self.choice.key]
+        if self.choice.weights != "auto":
+            flags += ["--weights", self.choice.weights]
+        flags += [*renaming.flags, "-o", f"renamed-{self.label.lower()}"]
+        return [command("convert", self.checkpoint.path, *flags)]
+
+
+def load_side(label: str, path: PathLike, choice: WeightChoice) -> Side:
+    """The weights at a path. Of a file without any, such as an optimizer's, all the tensors."""
+    checkpoint = choose([os.fspath(path)], FileCache(), choice)
+    if choice.key is None:
+        checkpoint = other_tensors(checkpoint) or checkpoint
+    checkpoint.require_weights()
+    # Loading weighed the dense tensors only, not the parts of sparse ones.
+    size = sum(part.nbytes for _, part in walk(checkpoint.weights) if isinstance(part, Tensor))
+    require_proportionate(size, size_of(checkpoint.files), checkpoint.path)
+    return Side(label, checkpoint, choice, checkpoint.weights, list(checkpoint.remarks))

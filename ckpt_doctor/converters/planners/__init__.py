@@ -1,0 +1,1 @@
+"""One planner for each kind of output. A planner decides every file, and reads no weight."""

@@ -1,0 +1,82 @@
+"""What the planners of `convert` start from, and the answers that they share."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ckpt_doctor.analyzer.choice import choose
+from ckpt_doctor.converters.destination import Destination, chosen, file_beside, folder_for_file, folder_for_folder
+from ckpt_doctor.converters.options import ConvertOptions
+from ckpt_doctor.core.findings import Finding, misuse
+from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.io.sources import Source
+from ckpt_doctor.loaders.discovery.survey import locate
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+from ckpt_doctor.loaders.saved_state.reader import Manifest, read_manifest
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """The options, and what their paths hold. Each thing is read once, and only if it is asked for."""
+
+    options: ConvertOptions
+    files: FileCache = field(default_factory=FileCache)
+
+    @cached_property
+    def _located(self) -> tuple[Folder | None, Source | None]:
+        return locate(self.options.paths[0])
+
+    @property
+    def folder(self) -> Folder | None:
+        """The first path, or the folder that it lies in. None for a lone URL."""
+        return self._located[0]
+
+    @property
+    def file(self) -> Source | None:
+        """The first path, if it is a file."""
+        return self._located[1]
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        """None unless the only path is an output of `--with-state`."""
+        if self.folder is None or self.file is not None or len(self.options.paths) > 1:
+            return None
+        return read_manifest(self.folder)
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return choose(self.options.paths, self.files, self.options.choice)
+
+    def is_lone_file(self, *kinds: str) -> bool:
+        """Whether the path is a file, and a whole checkpoint of one of these kinds."""
+        return self.checkpoint.kind in kinds and self.file is not None
+
+    @cached_property
+    def destination(self) -> Destination:
+        """Where the checkpoint's weights go: to `-o`, or to the default place."""
+        options, checkpoint = self.options, self.checkpoint
+        if options.output:
+            destination = chosen(options.output, options.to)
+            if destination.is_file and options.with_state:
+                raise misuse("-o", "--with-state writes several files", "give a folder")
+            return destination
+        is_one_file = not options.with_state and options.max_shard_size is None
+        if is_one_file and self.is_lone_file("torch", "pickle", "torchscript"):
+            return file_beside(checkpoint.files[0].source, options.to)
+        stands_alone = self.file is not None and len(checkpoint.files) == 1 and not checkpoint.model_folders
+        if stands_alone or self.folder is None:
+            return folder_for_file(checkpoint.files[0].source, options.to)
+        return folder_for_folder(self.folder, checkpoint.model_folders, options.to)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is wrong with the checkpoint and its files, and does not stop the conversion."""
+        return [*self.checkpoint.findings, *(finding for file in self.checkpoint.files for finding in file.findings)]
+
+
+def inputs_of(checkpoint: Checkpoint, destination: Destination) -> list[Source]:
+    """A checkpoint's files and those beside them, which no output may replace."""
+    sources = [file.source for file in checkpoint.files]
+    if len(sources) == 1 and destination.is_file:
+        return sources  # The file beside a lone one may be its own earlier output.
+    return sources + [source for folder in checkpoint.model_folders for source in folder.files.values()]
