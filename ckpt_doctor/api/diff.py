@@ -7,13 +7,13 @@ from ckpt_doctor.analyzer.diff.compare import DiffReport, compare
 from ckpt_doctor.analyzer.diff.distance import Tolerance
 from ckpt_doctor.analyzer.diff.pairing import pair
 from ckpt_doctor.analyzer.diff.sides import load_side
-from ckpt_doctor.loaders.layouts.checkpoint import WeightChoice
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.core.findings import misuse
 from ckpt_doctor.core.io.spool import release_spools
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.loaders.discovery.survey import PathLike
+from ckpt_doctor.loaders.layouts.checkpoint import WeightChoice
 
 
 def diff(

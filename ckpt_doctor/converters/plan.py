@@ -20,7 +20,7 @@ class Stale:
     after: Sequence[str] = ()
     """Replaced by a new file, or else removed once all the new ones are in."""
     rivals: Sequence[str] = ()
-    """Other weights that a loader may open in place of the new ones. `--force` removes them; else they get a warning."""
+    """Other weights that a loader may open instead. `--force` removes them, and else they get a warning."""
 
 
 @dataclass(frozen=True)

@@ -177,3 +177,12 @@ def _fail_then_save(folder):
 
 def test_a_failure_on_the_main_process_reaches_every_rank(tmp_path):
     assert run_ranks(2, _fail_then_save, tmp_path) == [(ZeroDivisionError, 2), (CheckpointError, 2)]
+
+
+@pytest.mark.parametrize("prefix", ["model", "model."])
+def test_a_prefix_comes_off_with_its_dot(tmp_path, prefix):
+    model = torch.nn.ModuleDict({"model": torch.nn.Linear(2, 2, bias=False)})
+
+    saved = save_model(model, tmp_path / "out.safetensors", strip_prefix=prefix)
+
+    assert list(load_file(saved.path)) == ["weight"]

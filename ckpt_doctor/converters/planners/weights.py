@@ -47,7 +47,9 @@ def plan_weights(conversion: Conversion) -> Plan:
     elif not destination.is_file and not lies_in(destination, checkpoint.model_folders):
         plan = replace(plan, left_out=[*plan.left_out, *_resume_state_beside(checkpoint)])
     outputs = [*plan.outputs, *companions]
-    return replace(plan, outputs=outputs, order=model_order(outputs, weights_name), findings=[*plan.findings, *problems])
+    return replace(
+        plan, outputs=outputs, order=model_order(outputs, weights_name), findings=[*plan.findings, *problems]
+    )
 
 
 def _is_state_only(conversion: Conversion) -> bool:

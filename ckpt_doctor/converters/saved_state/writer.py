@@ -18,7 +18,7 @@ from ckpt_doctor.core.values.descent import collector_paused
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.contents import joined_root, whole_root, whole_state
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.discovery.survey import Candidate, locate
+from ckpt_doctor.loaders.discovery.survey import Candidate
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, size_of
 from ckpt_doctor.loaders.formats.json_files import read_small
@@ -41,7 +41,9 @@ class SavedState:
     remarks: list[str]
 
 
-def plan_state(checkpoint: Checkpoint, files: FileCache, written: dict[str, Tensor], *, whole_folder: bool) -> SavedState:
+def plan_state(
+    checkpoint: Checkpoint, files: FileCache, written: dict[str, Tensor], *, whole_folder: bool
+) -> SavedState:
     """The files under state/. Bytes that `written` holds as they are, are not stored again.
 
     With `whole_folder`, the user gave the folder and not one file, so torch files of unknown purpose are kept too.
@@ -62,7 +64,9 @@ def plan_state(checkpoint: Checkpoint, files: FileCache, written: dict[str, Tens
     require_proportionate(sum(output.size for output in outputs), size_of(originals.files), checkpoint.path)
     manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "files": originals.kinds, "texts": originals.texts}
     outputs.append(SmallFile.of_json(f"{STATE}/{MANIFEST}", manifest))
-    passed_over = [name for name in dict.fromkeys(originals.passed_over) if name not in originals.texts | originals.kinds]
+    passed_over = [
+        name for name in dict.fromkeys(originals.passed_over) if name not in originals.texts | originals.kinds
+    ]
     return SavedState(outputs, [file.source for file in originals.files], passed_over, remarks)
 
 
@@ -82,7 +86,7 @@ class _Originals:
         for folder in checkpoint.model_folders:
             self._take_model_folder(folder)
         if any(names.DCP_FILE.fullmatch(file.source.name) for file in self._unseen.values()):
-            self._take_lone_dcp()
+            self._take_dcp(checkpoint.model_folders[0].name, self._own_dcp())
         else:
             for file in list(self._unseen.values()):
                 self._take(file.source.name, file.source)
@@ -126,16 +130,6 @@ class _Originals:
             if is_own and names.ZERO_MODEL.fullmatch(inner):
                 self.texts["latest"] = name  # Not a copy: the old one may name a tag that is not kept.
         self.passed_over += [f"{name}/{inner}/" for inner in folder.folders if not names.is_ignored_folder(inner)]
-
-    def _take_lone_dcp(self) -> None:
-        """Take a distributed checkpoint that lies in no Trainer folder, with files such as Lightning's meta.pt."""
-        folder, _ = locate(self._checkpoint.path)
-        assert folder is not None
-        if folder.identity not in (each.identity for each in self._checkpoint.model_folders):
-            for name, source in _listed(folder):
-                if not names.DCP_FILE.fullmatch(name):
-                    self._take_unknown(name, source)
-        self._take_dcp(folder.name, self._own_dcp())
 
     def _own_dcp(self) -> Value:
         self._unseen.clear()

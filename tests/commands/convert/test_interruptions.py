@@ -44,6 +44,7 @@ def loadable(folder):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "old", "new"), [("SIGKILL", None, None), ("SIGKILL", "8", "8"), ("SIGINT", None, "8"), ("full", "8", None)]
 )
@@ -52,8 +53,12 @@ def test_whenever_it_stops_the_weights_are_old_or_new_and_the_next_run_succeeds(
     convert(inputs[0], output=tmp_path / "old", max_shard_size=old)
     convert(inputs[1], output=tmp_path / "new", max_shard_size=new)
     before, out = [path.read_bytes() for path in inputs], tmp_path / "out"
-    allowed = [loadable(tmp_path / "old"), loadable(tmp_path / "new"), *[None] * bool(old and new)]
-    arguments = ["convert", inputs[1], "-o", out, "--force", *["--max-shard-size", new] * bool(new)]
+    allowed = [loadable(tmp_path / "old"), loadable(tmp_path / "new")]
+    if old and new:
+        allowed.append(None)
+    arguments = ["convert", inputs[1], "-o", out, "--force"]
+    if new:
+        arguments += ["--max-shard-size", new]
 
     for moment in itertools.count():
         shutil.copytree(tmp_path / "old", out)
@@ -70,6 +75,7 @@ def test_whenever_it_stops_the_weights_are_old_or_new_and_the_next_run_succeeds(
     assert [path.read_bytes() for path in inputs] == before
 
 
+@pytest.mark.slow
 def test_a_kill_while_a_new_folder_is_made_leaves_nothing_after_the_next_run(tmp_path):
     path, out = saved(tmp_path, {"a": torch.rand(2)}), tmp_path / "out"
 

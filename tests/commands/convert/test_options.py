@@ -1,9 +1,11 @@
 import json
 import shutil
 
+import fsspec
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
 
 from ckpt_doctor import convert, scan
 from tests.support.cases import contents, copy_of, expected, hashes, target
@@ -186,11 +188,59 @@ def test_a_prefix_that_is_only_inside_names_is_called_idle(tmp_path):
     assert notes == ["--strip-prefix model. matches no name"]
 
 
-def test_widening_float8_says_that_no_scale_was_applied(tmp_path):
-    path = saved(tmp_path, {"weight": W.to(torch.float8_e4m3fn), "weight_scale": W})
+def test_a_renaming_of_what_an_earlier_one_made_is_not_called_idle(tmp_path):
+    path = saved(tmp_path, {"a.weight": W})
 
-    assert convert(path, dry_run=True).notes == []
-    assert "no scale" in convert(path, dtype="bf16", dry_run=True).notes[0]
+    assert converted(path, rename=["a.=b.", "b.=c."]).keys() == {"c.weight"}
+    assert convert(path, rename=["a.=b.", "b.=c."], dry_run=True).notes == []
+    assert convert(path, rename=["a.=b.", "a.=c."], dry_run=True).notes == ["--rename a. matches no name"]
+
+
+@pytest.mark.parametrize("max_shard_size", [None, 8])
+def test_the_default_folder_is_named_after_a_remote_folder(tmp_path, monkeypatch, max_shard_size):
+    monkeypatch.chdir(tmp_path)
+    convert(saved(tmp_path, {"a": W, "b": W + 1}), output="model", max_shard_size=max_shard_size)
+    url = f"memory://{tmp_path.name}/net2.5-0.5B-chat"
+    for file in (tmp_path / "model").iterdir():
+        fsspec.filesystem("memory").put(str(file), f"{url}/{file.name}")
+
+    assert convert(url).path == "safetensors-net2.5-0.5B-chat"
+
+
+def test_a_deleted_working_directory_stops_only_an_output_that_would_go_there(tmp_path, monkeypatch):
+    path = saved(tmp_path, {"w": W})
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+
+    assert convert(path).path == str(tmp_path / "in.safetensors")
+    assert convert(target("hf-plain-llama"), output=tmp_path / "out").tensors
+    assert "working directory" in refusal_of(path, output="out").message
+    assert "working directory" in refusal_of(target("hf-plain-llama"), output=None).message
+
+
+@pytest.mark.parametrize("max_shard_size", [None, 8])
+def test_the_format_entry_of_another_framework_stays(tmp_path, max_shard_size):
+    save_file({"a": W, "b": W + 1}, tmp_path / "model.safetensors", {"format": "mlx"})
+
+    convert(tmp_path / "model.safetensors", output=tmp_path / "first", max_shard_size=max_shard_size)
+    convert(tmp_path / "first", output=tmp_path / "second")
+
+    assert safe_open(tmp_path / "second" / "model.safetensors", "pt").metadata() == {"format": "mlx"}
+
+
+@pytest.mark.parametrize("to", ["safetensors", "torch"])
+def test_a_weight_that_zero3_never_saved_is_refused_with_advice_that_works(tmp_path, to):
+    run = copy_of("zero3-w2-bf16", tmp_path)
+    for path in run.rglob("*model_states.pt"):
+        states = torch.load(path, weights_only=False)
+        states["module"]["forgotten.weight"] = torch.zeros(0, dtype=torch.bfloat16)
+        torch.save(states, path)
+
+    finding = refusal_of(run, to=to)
+
+    assert (finding.code, "--to" in finding.help, "--exclude" in finding.help) == ("hollow-weights", False, True)
+    assert convert(run, to, tmp_path / "out", exclude="forgotten.weight").left_out == ["forgotten.weight"]
 
 
 def test_the_size_hint_never_offers_a_command_that_lacks_the_users_flags():

@@ -5,7 +5,9 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from hypothesis import given, settings
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
@@ -166,6 +168,49 @@ def test_a_distributed_checkpoint_comes_back_as_torch_joins_it(tmp_path):
     state = load(archive(target("dcp-fsdp2-w3"), tmp_path))
 
     torch.testing.assert_close(_tensors(state), _tensors(torch.load(tmp_path / "joined.pt")), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("metadata", [{"format": "mlx"}, {"author": "me"}, None])
+def test_a_safetensors_file_gets_its_own_metadata_back(tmp_path, metadata):
+    save_file({"fc.weight": torch.ones(2)}, tmp_path / "weights.safetensors", metadata)
+
+    convert(archive(tmp_path / "weights.safetensors", tmp_path), to="torch", output=tmp_path / "back")
+
+    assert safe_open(tmp_path / "back" / "weights.safetensors", "pt").metadata() == metadata
+
+
+def test_the_meta_file_of_a_sharded_lightning_checkpoint_comes_back(tmp_path):
+    meta = {"global_step": 4, "hyper_parameters": {"width": 2}}
+    dcp.save({"state_dict": {"fc.weight": torch.ones(2)}}, checkpoint_id=tmp_path / "last.ckpt", no_dist=True)
+    torch.save(meta, tmp_path / "last.ckpt" / "meta.pt")
+
+    convert(archive(tmp_path / "last.ckpt", tmp_path), to="torch", output=tmp_path / "back")
+
+    assert torch.load(tmp_path / "back" / "meta.pt") == meta
+
+
+def test_every_file_of_the_folder_is_kept_or_named(tmp_path):
+    source = copy_of("hf-zero2-w2-qwen2", tmp_path)
+    torch.save({"decay": 0.9}, source / "ema.pt")
+    (source / "cut.pt").write_bytes((source / "ema.pt").read_bytes()[:200])
+    (source / "logs").mkdir()
+    for name in ("notes.txt", "global_step4/plan.yaml"):
+        (source / name).write_text("mine")
+
+    result = convert(source, with_state=True, output=tmp_path / "out")
+
+    assert load(tmp_path / "out")["ema.pt"] == {"decay": 0.9}
+    assert sorted(result.left_out) == ["cut.pt", "global_step4/plan.yaml", "logs/", "notes.txt"]
+
+
+def test_restoring_never_writes_over_the_archive(tmp_path):
+    output = archive(target("hf-plain-llama"), tmp_path)
+    before = contents(output)
+
+    with pytest.raises(CheckpointError, match="one of the inputs"):
+        convert(output, to="torch", output=output, force=True)
+
+    assert contents(output) == before
 
 
 def _tensors(tree):
