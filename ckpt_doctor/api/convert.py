@@ -11,7 +11,8 @@ from ckpt_doctor.core.findings import Finding, misuse
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.loaders.discovery.survey import PathLike, as_paths
-from ckpt_doctor.loaders.layouts.checkpoint import WeightChoice, count_parameters
+from ckpt_doctor.loaders.layouts.checkpoint import WeightChoice
+from ckpt_doctor.loaders.layouts.weights import count_parameters
 
 
 @dataclass(frozen=True)

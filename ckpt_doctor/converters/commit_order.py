@@ -11,11 +11,12 @@ from ckpt_doctor.converters.writers.base import OutputFile
 from ckpt_doctor.core.io.folders import LocalFolder
 from ckpt_doctor.core.io.sources import LocalFile
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.tags import LATEST
 from ckpt_doctor.loaders.layouts.hub_shards import load_index
 from ckpt_doctor.loaders.saved_state.reader import MANIFEST, STATE, TENSORS_SUFFIX, TREE_SUFFIX, read_manifest
 
 _MANIFEST = f"{STATE}/{MANIFEST}"
-_ENTRY_POINTS = (_MANIFEST, "latest", names.TRAINER_STATE, names.ADAPTER_CONFIG, "config.json")
+_ENTRY_POINTS = (_MANIFEST, LATEST, names.TRAINER_STATE, names.ADAPTER_CONFIG, "config.json")
 """What makes a folder look like an archive, a checkpoint or a model. These go first and come back last."""
 # Whole, a shard or an index, with or without a variant such as fp16.
 _MODEL_WEIGHTS = re.compile(
@@ -55,7 +56,7 @@ def _index_of(weights: str) -> str:
 
 def _is_form_of(weights: str, name: str) -> bool:
     """Whether a file is these weights whole, one of their shards or their index."""
-    return name == weights or names.group_of(name) == ("hub-shards", weights)
+    return name == weights or names.unsharded_name(name) == weights
 
 
 def _find_stale(weights: str, is_sharded: bool, described_by: list[str], folder: Path) -> Stale:
@@ -78,7 +79,7 @@ def _old_weights(folder: Path, present: list[str], weights: str) -> list[str]:
     if weight_map:
         shards = set(weight_map.values())
     else:  # Shards without an index are left by a run that was killed while it committed.
-        shards = {name for name in present if names.group_of(name) == ("hub-shards", weights)}
+        shards = {name for name in present if names.unsharded_name(name) == weights}
     old_shards = sorted(name for name in shards.intersection(present) if name.endswith(Path(weights).suffix))
     return [name for name in (index, weights) if name in present] + old_shards
 

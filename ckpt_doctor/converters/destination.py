@@ -8,7 +8,8 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import misuse, refusal
 from ckpt_doctor.core.io.folders import Folder, LocalFolder
 from ckpt_doctor.core.io.sources import Source
-from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.steps import step_name
+from ckpt_doctor.loaders.discovery.tags import LATEST
 
 SUFFIXES = {"safetensors": (".safetensors",), "torch": (".pt", ".pth", ".bin", ".ckpt")}
 """The endings that make an output one file of each format."""
@@ -66,10 +67,10 @@ def folder_for_folder(folder: Folder, model_folders: list[Folder], to: str) -> D
 
 def _run_folder(folder: Folder, model_folders: list[Folder]) -> Path:
     """The outermost folder that the training run owns."""
-    saves = [each for each in model_folders if "latest" in each.files or names.STEP_FOLDER.fullmatch(each.name)]
+    saves = [each for each in model_folders if LATEST in each.files or step_name(each.name)]
     outer = min((Path(each.identity) for each in (folder, *saves)), key=lambda path: len(path.parts))
-    is_trainer_save = names.STEP_FOLDER.fullmatch(outer.name) and "checkpoint" in outer.name
-    return outer.parent if is_trainer_save else outer
+    step = step_name(outer.name)
+    return outer.parent if step and step.stem == "checkpoint" else outer
 
 
 def _working_directory() -> Path:

@@ -60,20 +60,13 @@ def cast_weights(weights: Mapping[str, AnyTensor], dtype: DType, held_dtypes: Ma
 
 def as_held(checkpoint: Checkpoint) -> dict[str, AnyTensor]:
     """Each weight in the dtype that the run held it in, which is what the run's own save would have written."""
-    weights, held = dict(checkpoint.weights), held_dtypes(checkpoint)
+    weights = dict(checkpoint.weights)
     made: dict[tuple[int, DType], Tensor] = {}
     for name, tensor in weights.items():
-        dtype = held.get(name, tensor.dtype)
+        dtype = checkpoint.held_dtypes.get(name, tensor.dtype)
         if isinstance(tensor, Tensor) and _is_castable(tensor.dtype) and _is_castable(dtype):
             weights[name] = made.setdefault((id(tensor), dtype), tensor.cast(dtype))
     return weights
-
-
-def held_dtypes(checkpoint: Checkpoint) -> Mapping[str, DType]:
-    """The dtype in which the run held each trained weight."""
-    if checkpoint.training_dtype is None:
-        return {}
-    return dict.fromkeys(checkpoint.trainable or (), checkpoint.training_dtype)
 
 
 def main_dtype(tensors: Mapping[str, AnyTensor]) -> DType | None:

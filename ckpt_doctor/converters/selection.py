@@ -1,22 +1,21 @@
 """Which weights are written, under which names and in which dtype."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from ckpt_doctor.converters.precision import Cast, Protection, cast_weights, held_dtypes
+from ckpt_doctor.converters.precision import Cast, Protection, cast_weights
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.help import Help, command
-from ckpt_doctor.core.tensors.dtypes import FLOAT4_PAIR, DType
+from ckpt_doctor.core.tensors.dtypes import DType
 from ckpt_doctor.core.tensors.names import Renaming, unwrapping
-from ckpt_doctor.core.tensors.recipes import AnyTensor, SpecialTensor, Tensor
+from ckpt_doctor.core.tensors.portability import why_unfit
+from ckpt_doctor.core.tensors.recipes import AnyTensor, SpecialTensor
 from ckpt_doctor.core.text import counted, fold_numbers, listed, quote
-from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, find_aliases
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.peft import Adapter
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
+from ckpt_doctor.loaders.layouts.weights import find_aliases
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def select(checkpoint: Checkpoint, selection: Selection, adapter: Adapter | None
         saved_names = adapter.names | {name: name for name in adapter.frozen}
     cast = Cast({name: weights[name] for name in saved_names}, {})
     if selection.dtype:
-        cast = cast_weights(cast.tensors, selection.dtype, held_dtypes(checkpoint))
+        cast = cast_weights(cast.tensors, selection.dtype, checkpoint.held_dtypes)
 
     selected = Selected()
     originals: dict[str, str] = {}
@@ -143,24 +142,10 @@ def require_data(selected: Selected, path: str) -> None:
 
 def require_fit(selected: Selected, path: str) -> None:
     """Refuse by name whatever safetensors cannot hold as it is."""
-    reasons = {name: _why_unfit(name, tensor) for name, tensor in selected.tensors.items()}
+    reasons = {name: why_unfit(name, tensor) for name, tensor in selected.tensors.items()}
     unfit = [f"{name} ({reason})" for name, reason in reasons.items() if reason]
     if unfit:
         cure = command("convert", path, "--to", "torch")
         help = Help("leave them out with --exclude, or keep them in a torch file", cure)
         message = f"safetensors cannot hold {counted(len(unfit), 'tensor')}: {listed(unfit, 8)}"
         raise refusal(Code.UNSUPPORTED_TENSOR, path, message, help)
-
-
-def _why_unfit(name: str, tensor: AnyTensor) -> str | None:
-    if not isinstance(tensor, Tensor):
-        if tensor.subclass:
-            return f"{tensor.kind} in {tensor.subclass}"
-        if tensor.kind == "opaque" and tensor.function:
-            return f"{tensor.kind} in {tensor.function}"
-        return tensor.kind
-    if tensor.dtype.safetensors is None or (tensor.dtype == FLOAT4_PAIR and not tensor.shape):
-        return tensor.dtype.name
-    if name == "__metadata__" or _SURROGATE.search(name):
-        return "its name is not allowed"
-    return None

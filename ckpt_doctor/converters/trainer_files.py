@@ -13,7 +13,7 @@ from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.values.tree import Instance
 from ckpt_doctor.loaders.discovery.names import TRAINER_STATE, TRAINING_ARGS
 from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.trainer.fields import FIELDS, is_number, quoted_numbers, wrong_fields
 from ckpt_doctor.loaders.trainer.state import load_trainer_state
 
@@ -37,7 +37,7 @@ def sanitized_file(file: File, name: str) -> SmallFile:
     if root is None and file.errors:
         raise CheckpointError(file.errors[0])
     content = sanitized(root.fields if isinstance(root, Instance) and root.fields else root, file.path)
-    if file.format != "trainer-state":
+    if file.format != FileFormat.TRAINER_STATE:
         return json_file(name, content, file.path)
     content = with_plain_numbers(content)
     if "total_flos" in content and content["total_flos"] is None:

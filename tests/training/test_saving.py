@@ -185,4 +185,4 @@ def test_a_prefix_comes_off_with_its_dot(tmp_path, prefix):
 
     saved = save_model(model, tmp_path / "out.safetensors", strip_prefix=prefix)
 
-    assert list(load_file(saved.path)) == ["weight"]
+    assert safe_open(saved.path, "pt").keys() == ["weight"]

@@ -24,6 +24,7 @@ from ckpt_doctor.core.values.tree import Ordered
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.peft import find_adapter
+from ckpt_doctor.loaders.layouts.weights import Reason
 
 _MODEL_FILES = {"safetensors": ("model", ".safetensors"), "torch": ("pytorch_model", ".bin")}
 
@@ -55,9 +56,9 @@ def plan_weights(conversion: Conversion) -> Plan:
 def _is_state_only(conversion: Conversion) -> bool:
     """Whether only the state is written. With `--with-state` a file needs no weights, and several sets are all kept."""
     options, checkpoint = conversion.options, conversion.checkpoint
-    if not options.with_state or options.choice.key or checkpoint.faults or checkpoint.state is None:
+    if not options.with_state or options.choice.key or checkpoint.state is None:
         return False
-    return checkpoint.undecided is not None and checkpoint.undecided.code in (Code.NO_WEIGHTS, Code.AMBIGUOUS)
+    return checkpoint.lacks_weights(Reason.NONE, Reason.SEVERAL)
 
 
 def _with_weights(plan: Plan, conversion: Conversion) -> tuple[Plan, str]:

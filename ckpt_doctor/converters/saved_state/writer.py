@@ -18,15 +18,18 @@ from ckpt_doctor.core.values.descent import collector_paused
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.contents import joined_root, whole_root, whole_state
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.registry import DCP, layout_of
 from ckpt_doctor.loaders.discovery.survey import Candidate
+from ckpt_doctor.loaders.discovery.tags import LATEST
 from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.formats.file import File, size_of
+from ckpt_doctor.loaders.formats.file import File, FileFormat, size_of
 from ckpt_doctor.loaders.formats.json_files import read_small
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.saved_state.reader import FORMAT, FORMAT_VERSION, MANIFEST, STATE, TENSORS_SUFFIX, TREE_SUFFIX
 
 _CONFIG = "config.json"
 """The output's copy names the dtype of the output's weights, which need not be the original's."""
+_RESTORED_FORMATS = (FileFormat.TORCH_ZIP, FileFormat.TORCH_LEGACY, FileFormat.TORCH_TAR, FileFormat.SAFETENSORS)
 _FSDP_MODEL = re.compile(r"pytorch_model_fsdp(?:_.*|\.bin)?")
 _BESIDE_THE_WEIGHTS = (names.STATE_FILE, names.MODEL_FILE, names.HUB_SHARD, names.HUB_INDEX, _FSDP_MODEL)
 
@@ -118,8 +121,8 @@ class _Originals:
         if shards and is_own:
             self._take_dcp(name, self._own_dcp())
         elif shards:
-            self.files.update(File(source, "dcp-data") for source in shards.values())
-            self._take_dcp(name, joined_root(Candidate("dcp", folder.path, [folder], shards), self._files))
+            self.files.update(File(source, FileFormat.DCP_DATA) for source in shards.values())
+            self._take_dcp(name, joined_root(Candidate(DCP, folder.path, [folder], shards), self._files))
         for inner, source in _listed(folder):
             if inner in shards:
                 continue
@@ -127,8 +130,8 @@ class _Originals:
                 self._take(f"{name}/{inner}", source)
             else:
                 self._take_unknown(f"{name}/{inner}", source)
-            if is_own and names.ZERO_MODEL.fullmatch(inner):
-                self.texts["latest"] = name  # Not a copy: the old one may name a tag that is not kept.
+            if is_own and layout_of(inner).has_tags:
+                self.texts[LATEST] = name  # Not a copy: the old one may name a tag that is not kept.
         self.passed_over += [f"{name}/{inner}/" for inner in folder.folders if not names.is_ignored_folder(inner)]
 
     def _own_dcp(self) -> Value:
@@ -146,7 +149,7 @@ class _Originals:
         """Keep a file of unknown purpose if it is an intact torch or safetensors file, and else only name it."""
         if self._whole_folder and names.CHECKPOINT_FILE.fullmatch(source.name) and name not in self.roots:
             file = self._files.load(source)
-            if not file.errors and file.format.startswith(("torch-", "safetensors")):
+            if not file.errors and file.format in _RESTORED_FORMATS:
                 self._take(name, source)
                 return
         self.passed_over.append(name)
@@ -160,9 +163,9 @@ class _Originals:
             file = self._own.get(_place(source)) or self._files.load(source)
             self.files.add(file)
             self.roots[name], self.kinds[name] = whole_root(file), {"format": "torch"}
-            if file.format == "safetensors":
+            if file.format == FileFormat.SAFETENSORS:
                 self.kinds[name] = {"format": "safetensors", "metadata": file.metadata}
-            elif file.format == "torchscript":
+            elif file.format == FileFormat.TORCHSCRIPT:
                 self.remarks.append(f"{name} is TorchScript: its data is kept, and its code is not")
 
 

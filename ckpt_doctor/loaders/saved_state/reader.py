@@ -15,6 +15,7 @@ from ckpt_doctor.core.values.descent import collector_paused
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.formats.file import FileFormat
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 from ckpt_doctor.loaders.saved_state.decoder import TreeDecoder
 
@@ -159,7 +160,7 @@ class _StateReader:
     def _tensors(self, source: Source) -> dict[str, Value]:
         file = self._files.load(source)
         file.require_intact()
-        if file.format != "safetensors":
+        if file.format != FileFormat.SAFETENSORS:
             raise refusal(Code.CORRUPT, source.path, "it is no safetensors file", _AGAIN)
         self._sizes[source.path] = source.size
         return file.root  # type: ignore[no-any-return]

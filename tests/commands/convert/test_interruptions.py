@@ -44,7 +44,6 @@ def loadable(folder):
     return None
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "old", "new"), [("SIGKILL", None, None), ("SIGKILL", "8", "8"), ("SIGINT", None, "8"), ("full", "8", None)]
 )
@@ -75,7 +74,6 @@ def test_whenever_it_stops_the_weights_are_old_or_new_and_the_next_run_succeeds(
     assert [path.read_bytes() for path in inputs] == before
 
 
-@pytest.mark.slow
 def test_a_kill_while_a_new_folder_is_made_leaves_nothing_after_the_next_run(tmp_path):
     path, out = saved(tmp_path, {"a": torch.rand(2)}), tmp_path / "out"
 
