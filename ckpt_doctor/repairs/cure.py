@@ -1,17 +1,21 @@
 """What a cure is, and what it may look at."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ckpt_doctor.analyzer.examination import Examination
-from ckpt_doctor.analyzer.safety.releases import Release
+from ckpt_doctor.analyzer.safety.judge import Judge
 from ckpt_doctor.converters.writers.base import OutputFile
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, Severity
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.loaders.discovery.survey import Survey
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.trainer.fields import Version
 from ckpt_doctor.loaders.trainer.log import TrainingLog
+from ckpt_doctor.pickles.nodes import Pickle
+from ckpt_doctor.repairs.places import is_inside, is_really_inside
 
 
 @dataclass(eq=False, repr=False)
@@ -19,6 +23,7 @@ class Cure:
     """Changes to one folder, made in this order: `writes`, `removes`, `new_name`."""
 
     code: Code
+    """That of the finding which it answers."""
     folder: Folder
     path: str
     action: str
@@ -31,12 +36,17 @@ class Cure:
     loses: list[str] = field(default_factory=list)
 
     @property
+    def names(self) -> list[str]:
+        """The files in `folder` that it writes or removes."""
+        return [*(file.name for file in self.writes), *self.removes]
+
+    @property
     def paths(self) -> set[str]:
-        return {self.folder.join(name) for name in (*(file.name for file in self.writes), *self.removes)}
+        return {self.folder.join(name) for name in self.names}
 
     @property
     def leaves_holes(self) -> bool:
-        """Whether a resume afterwards would go on from something else than what was saved."""
+        """Whether a resume afterwards would go on from something other than what was saved."""
         return bool(self.loses) and self.code != Code.BAD_TRAINER_STATE
 
 
@@ -47,30 +57,49 @@ class RepairJob:
     path: str
     examination: Examination
     files: FileCache
-    release: Release
+    judge: Judge
     log: TrainingLog | None
     transformers: Version | None
     output: str | None
+    """Where the copy goes. None for a plan, and for a repair in place."""
     allow_lossy: bool
     remarks: list[str] = field(default_factory=list)
     """Why something is not cured."""
+    pickles_to_keep: set[Pickle] = field(default_factory=set)
+    """Those that a rewrite would change. Rank files share their pickle, so it is tried only once."""
+
+    @property
+    def survey(self) -> Survey:
+        return self.examination.surveys[0]
 
     @property
     def folders(self) -> list[Folder]:
-        """Empty if the path is a file."""
-        return self.examination.surveys[0].folders
+        """The path and the folders under it. Empty if the path is a file."""
+        return self.survey.folders
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.examination.findings if finding.severity is Severity.ERROR]
+
+    def may_change(self, folder: Folder) -> bool:
+        """Whether cures may go into a folder. One behind a link that leads out of the path may be another run's."""
+        return self.output is not None or not self.folders or is_really_inside(folder.path, self.path)
 
     def permits(self, cure: Cure) -> bool:
         return self.allow_lossy or not cure.loses
 
     def cured_by(self, cures: list[Cure]) -> set[str]:
+        """The paths that are whole once the permitted cures are applied."""
         return {path for cure in cures if self.permits(cure) and not cure.leaves_holes for path in cure.paths}
 
     def errors_left(self, folder: Folder, cures: list[Cure]) -> list[Finding]:
         cured = self.cured_by(cures)
-        errors = (finding for finding in self.examination.findings if finding.severity is Severity.ERROR)
-        return [error for error in errors if is_inside(error.path, folder.path) and error.path not in cured]
+        return [error for error in self.errors if is_inside(error.path, folder.path) and error.path not in cured]
 
-
-def is_inside(path: str, folder: str) -> bool:
-    return os.path.commonpath([os.path.abspath(path), os.path.abspath(folder)]) == os.path.abspath(folder)
+    def errors_at(self, paths: Iterable[str]) -> list[Finding]:
+        """The errors at these paths, in the order of the paths."""
+        by_path: dict[str, list[Finding]] = {os.path.normpath(path): [] for path in paths}
+        for error in self.errors:
+            if os.path.normpath(error.path) in by_path:
+                by_path[os.path.normpath(error.path)].append(error)
+        return [error for errors in by_path.values() for error in errors]

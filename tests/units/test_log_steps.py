@@ -3,7 +3,7 @@
 import itertools
 
 from ckpt_doctor.loaders.trainer.log import LogEntry, TrainingLog
-from ckpt_doctor.repairs.cures.trainer_state.log_steps import Clues, place
+from ckpt_doctor.repairs.cures.trainer_state.log_steps import KnownRun, assign_steps
 
 
 def loss_at(step):
@@ -17,8 +17,8 @@ def lines(steps, per_epoch, quoted=False):
     return [LogEntry({"loss": loss_at(step), "epoch": printed(step / per_epoch)}, quoted) for step in steps]
 
 
-def placed_steps(entries, clues, crashed=True):
-    history = place(TrainingLog("log", entries, crashed), clues).history
+def placed_steps(entries, run, crashed=True):
+    history = assign_steps(TrainingLog("log", entries, crashed), run).history
     assert [entry["loss"] for entry in history] == [loss_at(entry["step"]) for entry in history]
     return [entry["step"] for entry in history]
 
@@ -28,23 +28,23 @@ def test_a_log_that_ends_in_the_crash_is_placed_wherever_it_begins():
     for interval, per_epoch, step, quoted, share_lost in runs:
         steps, previous = list(range(interval, step + 1, interval)), step - 100
         kept = steps[int(share_lost * len(steps)) :]
-        clues = Clues(step, interval, resume_steps=[previous], losses={s: loss_at(s) for s in steps if s <= previous})
-        clues.epochs_per_step = 1 / per_epoch if previous else None
+        run = KnownRun(step, interval, resume_steps=[previous], losses={s: loss_at(s) for s in steps if s <= previous})
+        run.epochs_per_step = 1 / per_epoch if previous else None
 
-        assert placed_steps(lines(kept, per_epoch, quoted), clues) == kept
+        assert placed_steps(lines(kept, per_epoch, quoted), run) == kept
 
 
 def test_a_resumed_attempt_replaces_what_the_first_had_logged_after_its_checkpoint():
     entries = lines([*range(10, 180, 10), *range(110, 230, 10)], per_epoch=70)
 
-    assert placed_steps(entries, Clues(200, 10, resume_steps=[100]), crashed=False) == list(range(10, 230, 10))
+    assert placed_steps(entries, KnownRun(200, 10, resume_steps=[100]), crashed=False) == list(range(10, 230, 10))
 
 
 def test_lines_that_fit_several_places_are_left_out():
     entries = lines(range(30, 60, 10), per_epoch=100_000)
 
-    assert placed_steps(entries, Clues(200, 10, resume_steps=[100]), crashed=False) == []
+    assert placed_steps(entries, KnownRun(200, 10, resume_steps=[100]), crashed=False) == []
 
 
 def test_a_run_that_logs_each_epoch_is_placed_by_its_last():
-    assert placed_steps(lines([37, 74, 111], per_epoch=37), Clues(111)) == [37, 74, 111]
+    assert placed_steps(lines([37, 74, 111], per_epoch=37), KnownRun(111)) == [37, 74, 111]

@@ -37,11 +37,16 @@ def test_what_python_prints_is_read_back(tree, spell):
 
 @SEEDED
 @given(st.dictionaries(st.text("abc"), st.integers() | st.lists(st.integers())), st.integers(0, 200))
-def test_a_cut_text_gives_only_true_values(tree, length):
-    parsed = parse_printed(json.dumps(tree)[:length])
+def test_a_cut_text_gives_every_complete_member_and_only_true_values(tree, length):
+    parsed = parse_printed(json.dumps(tree)[: length + 1])
 
-    for key, value in (parsed.value or {}).items():
-        assert value == (tree[key][: len(value)] if key == parsed.broken_key else tree[key])
+    # A member counts once the comma or brace after it is there.
+    members = list(tree.items())
+    complete = dict(m for i, m in enumerate(members, 1) if len(json.dumps(dict(members[:i]))) <= length + 1)
+    assert {key: value for key, value in parsed.value.items() if key != parsed.broken_key} == complete
+    if parsed.broken_key is not None:
+        start = parsed.value[parsed.broken_key]
+        assert start == tree[parsed.broken_key][: len(start)]
 
 
 PRINTED = [

@@ -47,8 +47,16 @@ def repair(ctx: click.Context, /, path: str, as_json: bool, **flags: Any) -> Non
 def _repeated(flags: dict[str, Any]) -> list[str]:
     """The flags that a suggested command must have again."""
     log = flags["log"]
-    words = ["--log", without_secrets(log) if "://" in log else log] if log else []
-    words += [word for name in ("transformers", "torch") if flags[name] for word in (f"--{name}", flags[name])]
-    words += [word for pattern in flags["trust"] for word in ("--trust", pattern)]
-    words += [word for name, value in flags["limits"].items() for word in ("--limit", f"{name}={value}")]
-    return words + ["--allow-lossy"] * flags["allow_lossy"]
+    words = []
+    if log:
+        words += ["--log", without_secrets(log) if "://" in log else log]
+    for name in ("transformers", "torch"):
+        if flags[name]:
+            words += [f"--{name}", flags[name]]
+    for pattern in flags["trust"]:
+        words += ["--trust", pattern]
+    for name, value in flags["limits"].items():
+        words += ["--limit", f"{name}={value}"]
+    if flags["allow_lossy"]:
+        words.append("--allow-lossy")
+    return words

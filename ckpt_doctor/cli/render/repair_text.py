@@ -14,6 +14,7 @@ _MOST_LOSSES = 50
 
 
 def print_report(report: api.RepairReport, flags: list[str]) -> None:
+    """Print the verdict, the cures, what is left and the next commands, which repeat `flags`."""
     is_plan = report.output is None
     held_back = [cure for cure in report.cures if cure.status == "needs-allow-lossy"]
     paragraph(_verdict(report, len(report.cures) - len(held_back)), bold=True)
@@ -21,9 +22,9 @@ def print_report(report: api.RepairReport, flags: list[str]) -> None:
         _print_cure(cure)
     addressed = {cure.path for cure in report.cures if is_plan or cure in held_back}
     left = [finding for finding in report.findings if finding.path not in addressed]
-    for *_, finding in grouped(each for each in left if each.code != Code.NEEDS_ALLOWLIST):
+    for group in grouped(each for each in left if each.code != Code.NEEDS_ALLOWLIST):
         say()
-        print_finding(finding)
+        print_finding(group[-1])
     for remark in report.remarks:
         say()
         paragraph(remark)
@@ -53,7 +54,7 @@ def _verdict(report: api.RepairReport, count: int) -> str:
 
 
 def _folded(cures: list[api.CureReport]) -> Iterator[api.CureReport]:
-    """The same cure for each rank, or in each checkpoint, is told once."""
+    """Fold the same cure for each rank, or in each checkpoint, into one."""
     alike: dict[str, dict[str, api.CureReport]] = {}
     for cure in cures:
         alike.setdefault(repr(replace(cure, path="", backups=[])), {})[cure.path] = cure
@@ -75,8 +76,10 @@ def _print_cure(cure: api.CureReport) -> None:
         paragraph(", ".join(names), "    ")
         paragraph(source, "      <- ", hanging="         ")
     details = [f"note: {note}" for note in cure.notes]
-    details += [f"lost: {listed(cure.loses, _MOST_LOSSES)}"] if cure.loses else []
-    details += [f"backup: {listed(cure.backups)}"] if cure.backups else []
+    if cure.loses:
+        details.append(f"lost: {listed(cure.loses, _MOST_LOSSES)}")
+    if cure.backups:
+        details.append(f"backup: {listed(cure.backups)}")
     for detail in details:
         paragraph(detail, "  ", hanging="    ")
 

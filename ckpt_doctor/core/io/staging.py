@@ -27,6 +27,11 @@ class Stage:
         self._move(self.destination.name, self.destination.parent)
         sync(self.destination.parent)
 
+    def commit_first(self, name: str) -> None:
+        """Move one staged file into the destination folder, ahead of the others."""
+        self._move(name, self.destination)
+        sync(self.destination)
+
     def commit_folder(self, *, last: Iterable[str] = (), before: Iterable[str] = (), after: Iterable[str] = ()) -> None:
         """Move all that was staged, the names in `last` last; `before` and `after` are old files to remove then."""
         staged = sorted(self.folder.rglob("*"))

@@ -71,7 +71,10 @@ def fields_in(version: Version) -> list[str]:
 
 
 def is_of_older_release(state: dict[str, Any]) -> bool:
-    return any(state.keys() == set(fields_in(field.since)) != FIELDS.keys() for field in FIELDS.values())
+    """Whether a state has exactly the fields of some release, and that is not the newest."""
+    if state.keys() == FIELDS.keys():
+        return False
+    return any(state.keys() == set(fields_in(field.since)) for field in FIELDS.values())
 
 
 def quoted_numbers(entry: dict[str, Any]) -> dict[str, float]:

@@ -58,6 +58,7 @@ class _Parser:
         self._text, self.position = text, position
 
     def _take(self, mark: str) -> bool:
+        """Step over `mark` if it comes next."""
         token = _TOKEN.match(self._text, self.position)
         if token is None or token["mark"] != mark:
             return False
@@ -78,6 +79,7 @@ class _Parser:
         return self._members(token["mark"], depth)
 
     def _named(self, name: str, start: int, depth: int) -> Any:
+        """The value that starts with a name: a keyword argument, a call such as `tensor(1.0)`, or a constant."""
         if name.endswith("="):
             return self.value(depth + 1)
         if self._take("("):
@@ -92,6 +94,7 @@ class _Parser:
         return _CONSTANTS[word] if word in _CONSTANTS else _NON_FINITE.get(word, name)
 
     def _members(self, opening: str, depth: int) -> Any:
+        """The dict or list whose opening bracket has just been read."""
         members: Any = {} if opening == "{" else []
         key = None
         try:
@@ -110,8 +113,12 @@ class _Parser:
                 if not goes_on:
                     break
         except _Broken as broken:
-            kept = depth == 0 and key is not None and broken.partial is not None
-            broken.partial, broken.key = ({**members, key: broken.partial}, key) if kept else (members, None)
+            # Only a field of the outermost dict is of use in part, such as the start of log_history.
+            keeps_part = depth == 0 and key is not None and broken.partial is not None
+            if keeps_part:
+                broken.partial, broken.key = {**members, key: broken.partial}, key
+            else:
+                broken.partial, broken.key = members, None
             raise
         return members
 

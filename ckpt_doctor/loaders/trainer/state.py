@@ -12,7 +12,7 @@ from ckpt_doctor.core.findings import CheckpointError, Finding, error, note, war
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.text import counted, listed
-from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.formats.json_files import read_small
 from ckpt_doctor.loaders.trainer.fields import FIELDS, TOKENS, quoted_numbers, unknown_fields, wrong_fields
 from ckpt_doctor.loaders.trainer.literals import parse_printed
@@ -37,6 +37,7 @@ class StateText:
 
 
 def read_state_text(source: Source) -> StateText:
+    """Read as much of a state as makes sense. Raises `CheckpointError` only if the file cannot be read."""
     data = read_small(source)
     encoding = json.detect_encoding(data)
     found = StateText(quoted_tensors=data.count(b': "tensor('))
@@ -58,6 +59,7 @@ def read_state_text(source: Source) -> StateText:
 
 
 def _salvaged(text: str, failure: Exception) -> StateText:
+    """Read the fields of a text that `json` refused, up to the place where it stops making sense."""
     if not text.strip("\0 \t\r\n"):
         return StateText(fault="the file is empty")
     parsed = parse_printed(text, max(text.find("{"), 0))
@@ -73,13 +75,13 @@ def _salvaged(text: str, failure: Exception) -> StateText:
 
 
 def load_trainer_state(source: Source) -> File:
-    """The root is the parsed state, or None if part of it is lost."""
+    """Load a state as a `File`. Its root is the parsed state, or None if part of that is lost."""
     try:
         text = read_state_text(source)
     except CheckpointError as failure:
-        return File(source, "trainer-state", [failure.finding])
+        return File(source, FileFormat.TRAINER_STATE, [failure.finding])
     root = text.fields if text.is_whole else None
-    return File(source, "trainer-state", list(state_findings(text, source.path)), get_root=lambda: root)
+    return File(source, FileFormat.TRAINER_STATE, list(state_findings(text, source.path)), get_root=lambda: root)
 
 
 def state_findings(text: StateText, path: str) -> Iterator[Finding]:
@@ -96,7 +98,9 @@ def state_findings(text: StateText, path: str) -> Iterator[Finding]:
         message = f"it has {counted(text.non_finite, 'bare NaN or Infinity', 'bare NaN or Infinity values')}"
         help = Help("Trainer reads them, strict JSON parsers do not; to write null in their place", repair)
         yield warning(Code.NON_STANDARD_JSON, path, message, help)
-    if quoted := text.quoted_tensors + sum(len(quoted_numbers(e)) for e in text.fields.get("log_history") or ()):
+    history = text.fields.get("log_history") or []
+    quoted = text.quoted_tensors + sum(len(quoted_numbers(entry)) for entry in history)
+    if quoted:
         message = f'it has {counted(quoted, "string")} such as "tensor(0.99)" or "0.99" where numbers belong'
         yield warning(Code.NON_STANDARD_JSON, path, message, Help("to write the numbers", repair))
     if text.fields.get(TOKENS) == 0 and text.fields["global_step"]:
@@ -105,6 +109,7 @@ def state_findings(text: StateText, path: str) -> Iterator[Finding]:
 
 
 def _wrong_values(state: dict[str, Any]) -> str:
+    """Say which values Trainer cannot resume from. Empty if there are none."""
     if "global_step" not in state:
         return "it has no global_step, so training would silently restart at step 0"
     return "; ".join(

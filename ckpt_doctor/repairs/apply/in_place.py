@@ -4,92 +4,100 @@ import itertools
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from ckpt_doctor.converters.stream.run import write_outputs
-from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import CheckpointError, os_failure
+from ckpt_doctor.core.findings import os_failure
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import LocalFile, changed
-from ckpt_doctor.core.io.staging import STAGING_NAME, staged, sync
+from ckpt_doctor.core.io.staging import staged, sync
 from ckpt_doctor.core.parallel import Progress
-from ckpt_doctor.repairs.cure import Cure
+from ckpt_doctor.repairs.apply.access import Access, write_privately
+from ckpt_doctor.repairs.apply.folder_times import is_scaffolding, keeping_time
+from ckpt_doctor.repairs.cure import Cure, RepairJob
+from ckpt_doctor.repairs.places import finished_path
 
-# The time stands in the name, so one atomic step both records it and is the first change to the folder.
-_TIME_NOTE = ".ckpt-doctor-mtime-"
+Backups = dict[Cure, list[str]]
 
 
-def apply_in_place(cures: list[Cure], examined: list[Folder], progress: Progress | None) -> dict[Cure, list[str]]:
-    """Returns each cure's backups. All new files are written before the first old one is replaced."""
-    touched = [cure.folder for cure in cures] + [folder for folder in examined if _was_interrupted(folder)]
-    with ExitStack() as stack:
-        stages = {}
-        for folder in dict.fromkeys(touched):
-            outputs = [output for cure in cures if cure.folder is folder for output in cure.writes]
-            stack.enter_context(_keeping_time(folder))
-            stages[folder] = stack.enter_context(staged(Path(folder.path), size=sum(o.size for o in outputs))).folder
-            write_outputs(outputs, stages[folder], progress=progress)
-        for cure in cures:
-            _require_unchanged(cure)
-        backups = {cure: _commit(cure, stages[cure.folder]) for cure in cures}
+def apply_in_place(job: RepairJob, cures: list[Cure], progress: Progress | None) -> tuple[str, Backups]:
+    """Apply the cures, and return the job's path afterwards and the backups of each cure."""
+    _clear_leftovers(job)
+    backups = _replace_files(cures, progress) if cures else {}
+    path = job.path
     for cure in cures:
-        if cure.new_name:
-            _rename(cure)
-    return backups
+        if not cure.new_name:
+            continue
+        _rename(cure)
+        if cure.folder is job.folders[0]:
+            path = finished_path(path)
+    return path, backups
 
 
-def _was_interrupted(folder: Folder) -> bool:
-    return STAGING_NAME in folder.folders or any(name.startswith(_TIME_NOTE) for name in folder.files)
-
-
-def modified_ns(folder: Path) -> int:
-    """When the folder last changed, not counting a repair that was killed."""
-    noted = (note.name.removeprefix(_TIME_NOTE) for note in folder.glob(f"{_TIME_NOTE}*"))
-    return min([folder.stat().st_mtime_ns, *(int(text) for text in noted if text.isdecimal() and len(text) < 20)])
-
-
-def is_scaffolding(name: str) -> bool:
-    return name.startswith((_TIME_NOTE, STAGING_NAME))
+def _clear_leftovers(job: RepairJob) -> None:
+    """Remove what a killed repair left, also where it had applied every cure."""
+    assert job.survey.folder is not None
+    for folder in job.folders or [job.survey.folder]:
+        if any(map(is_scaffolding, [*folder.files, *folder.folders])) and job.may_change(folder):
+            with _locked(folder):
+                pass
 
 
 @contextmanager
-def _keeping_time(folder: Folder) -> Iterator[None]:
-    """Trainer deletes the checkpoints whose folders are oldest, so a repaired one must not look new."""
-    place = Path(folder.path)
-    try:
-        time = modified_ns(place)
-        (place / f"{_TIME_NOTE}{time}").touch()
-    except OSError as failure:
-        raise os_failure(folder.path, failure) from failure
-    is_ours = True
-    try:
-        yield
-    except CheckpointError as failure:
-        is_ours = (failure.finding.code, failure.finding.path) != (Code.OUTPUT_BUSY, str(place))
-        raise
-    finally:
-        with suppress(OSError):  # Only a folder's owner may set its time.
-            for note in place.glob(f"{_TIME_NOTE}*") if is_ours else ():
-                note.unlink()
-            os.utime(place, ns=(place.stat().st_atime_ns, time))
+def _locked(folder: Folder, size: int = 0) -> Iterator[Path]:
+    """Lock a folder against other repairs, keep its time, and give a stage in it."""
+    with keeping_time(Path(folder.path)), staged(Path(folder.path), size=size) as stage:
+        yield stage.folder
 
 
-def _require_unchanged(cure: Cure) -> None:
-    """The plan was made before the lock was taken."""
-    for name in (*(output.name for output in cure.writes), *cure.removes):
-        path = cure.folder.join(name)
-        if cure.folder.files.get(name) != (LocalFile.at(path) if os.path.lexists(path) else None):
-            raise changed(path)
+def _replace_files(cures: list[Cure], progress: Progress | None) -> Backups:
+    """Write all new files, and only then replace the old ones, folder by folder.
+
+    A cure can read a file that another replaces, so all are written first. They wait in the stage of one folder, since
+    each lock is an open file and a run can have more checkpoints than a process may open files.
+    """
+    by_folder: dict[Folder, list[Cure]] = {}
+    sizes: dict[Folder, int] = {}
+    for cure in cures:
+        by_folder.setdefault(cure.folder, []).append(cure)
+        sizes[cure.folder] = sizes.get(cure.folder, 0) + sum(output.size for output in cure.writes)
+    largest = max(sizes, key=sizes.__getitem__)
+    backups: Backups = {}
+    with _locked(largest, sum(sizes.values())) as common_stage:
+        written = {folder: common_stage / str(number) for number, folder in enumerate(by_folder)}
+        for folder, own in by_folder.items():
+            written[folder].mkdir()
+            write_privately([output for cure in own for output in cure.writes], written[folder], progress)
+        _require_unchanged(cures)
+        for folder, own in by_folder.items():
+            if folder is largest:
+                backups |= {cure: _commit(cure, written[folder]) for cure in own}
+                continue
+            with _locked(folder) as stage:
+                for file in written[folder].iterdir():
+                    shutil.move(file, stage)  # It copies if the two folders are on different disks.
+                _require_unchanged(own)
+                backups |= {cure: _commit(cure, stage) for cure in own}
+    return backups
+
+
+def _require_unchanged(cures: list[Cure]) -> None:
+    """Refuse if a file to be replaced has changed since the plan, which was made without a lock."""
+    for cure in cures:
+        for name in cure.names:
+            path = cure.folder.join(name)
+            now = LocalFile.at(path) if os.path.lexists(path) else None
+            if now != cure.folder.files.get(name):
+                raise changed(path)
 
 
 def _commit(cure: Cure, stage: Path) -> list[str]:
+    """Move a cure's files from the stage into their places, and return the names of the backups."""
     place = Path(cure.folder.path)
     backups = []
     for output in cure.writes:
         old, new = place / output.name, stage / output.name
-        if old.exists():
-            shutil.copymode(old, new)
+        Access.for_file(old).give_to(new)
         sync(new)
         if os.path.lexists(old):
             backups.append(_back_up(old, stage))
@@ -102,18 +110,20 @@ def _commit(cure: Cure, stage: Path) -> list[str]:
 
 
 def _back_up(file: Path, stage: Path) -> str:
-    """`NAME.bak`, then `NAME.1.bak`: files, which neither a scan nor Trainer's rotation looks at."""
-    for number in itertools.count():
-        backup = file.with_name(f"{file.name}{f'.{number}' if number else ''}.bak")
+    """Keep a file as `NAME.bak`, or `NAME.1.bak` and so on, which neither a scan nor Trainer's rotation looks at."""
+    backup = file.with_name(f"{file.name}.bak")
+    for number in itertools.count(1):
         if not os.path.lexists(backup):
             break
         if os.path.samestat(backup.lstat(), file.lstat()):  # A killed run got this far.
             return backup.name
+        backup = file.with_name(f"{file.name}.{number}.bak")
     try:
         os.link(file, backup, follow_symlinks=False)
     except OSError:  # Many FUSE mounts have no hard links.
-        copy = shutil.copy2(file, stage / backup.name, follow_symlinks=False)
-        sync(Path(copy))
+        copy = Path(shutil.copy2(file, stage / backup.name, follow_symlinks=False))
+        Access.of(file).give_to(copy)
+        sync(copy)
         os.replace(copy, backup)
     return backup.name
 

@@ -146,11 +146,49 @@ def test_numpy_state_loads_afterwards_and_gives_the_same_numbers(tmp_path):
     assert (restored.rand(5).tolist(), loaded["best"]) == (generator.rand(5).tolist(), 0.25)
 
 
-@pytest.mark.parametrize("value", [np.arange(3), argparse.Namespace(lr=1)], ids=["array", "object"])
+@pytest.mark.parametrize(
+    "value",
+    [np.arange(3), argparse.Namespace(lr=1), torch.nn.GELU, torch.nn.functional.gelu, {np.dtype("f4"): 1}],
+    ids=["array", "object", "class", "function", "key"],
+)
 def test_what_the_training_code_would_miss_is_not_rewritten(tmp_path, value):
     torch.save({"w": torch.ones(2), "extra": value}, tmp_path / "last.pt")
 
-    assert repair(tmp_path).cures == []
+    assert repair(tmp_path, allow_lossy=True).cures == []
+
+
+@pytest.mark.parametrize("other", [np.float64(1), torch.nn.GELU], ids=["rewritten", "repacked"])
+def test_each_cure_takes_out_the_same_secrets(tmp_path, other):
+    token = "hf_" + "a" * 34
+    torch.save({"argv": ["train.py", token], "args": {"hub_token": token}, "other": other}, tmp_path / "last.pt")
+
+    repaired(tmp_path)
+
+    loaded = torch.load(tmp_path / "last.pt", weights_only=False)
+    assert loaded == {"argv": ["train.py", ""], "args": {"hub_token": None}, "other": other}
+
+
+def test_another_frameworks_format_stays(tmp_path):
+    path = tmp_path / "model.safetensors"
+    save_file(tensors(), path, {"format": "mlx"})
+    assert repair(path).cures == []
+    os.truncate(path, path.stat().st_size - 1)
+
+    repaired(path, allow_lossy=True)
+
+    with safe_open(path, "pt") as file:
+        assert file.metadata() == {"format": "mlx"}
+
+
+def test_a_second_lossy_repair_adds_to_the_list_of_losses(tmp_path):
+    folder = checkpoint_of("hf-plain-llama", tmp_path)
+    listed = []
+    for name in ("model.safetensors", "optimizer.pt"):
+        os.truncate(folder / name, (folder / name).stat().st_size * 3 // 4)
+        repair(folder, in_place=True, allow_lossy=True)
+        listed.append((folder / "checkpoint-is-incomplete.txt").read_text())
+
+    assert listed[1].startswith(f"{listed[0]}optimizer.pt: ")
 
 
 def test_deepspeeds_files_stay_and_the_allowlist_is_named(tmp_path):
@@ -246,6 +284,31 @@ def test_an_index_is_rebuilt_from_complete_shards(sharded, fault):
     same(AutoModelForCausalLM.from_pretrained(sharded.parent).state_dict(), tiny_llama().state_dict())
 
 
+@pytest.mark.parametrize("variant", [None, "fp16"])
+@pytest.mark.parametrize("repeats_suffix", [False, True])
+def test_from_pretrained_finds_a_rebuilt_index(tmp_path, variant, repeats_suffix):
+    tiny_llama().save_pretrained(tmp_path, max_shard_size=3000, variant=variant)
+    [index] = tmp_path.glob("*.index*.json")
+    index.unlink()
+    if repeats_suffix:
+        for shard in list(tmp_path.glob("*.safetensors")):
+            shard.rename(tmp_path / shard.name.replace("-", ".safetensors-", 1))
+
+    repaired(tmp_path)
+
+    assert list(tmp_path.glob("*.index*.json")) == [index]
+    same(AutoModelForCausalLM.from_pretrained(tmp_path, variant=variant).state_dict(), tiny_llama().state_dict())
+
+
+def test_a_dot_in_another_name_is_no_variant(tmp_path):
+    for number, name in enumerate("ab", 1):
+        save_file({name: tensors()[name]}, tmp_path / f"net-3.1-{number:05}-of-00002.safetensors")
+
+    repaired(tmp_path)
+
+    assert [path.name for path in tmp_path.glob("*.json")] == ["net-3.1.safetensors.index.json"]
+
+
 def test_an_index_is_not_rebuilt_around_a_missing_shard(sharded):
     next(sharded.parent.glob("*00002-of*")).unlink()
 
@@ -315,5 +378,5 @@ def test_a_folder_without_a_checkpoint_is_not_copied(tmp_path):
 def test_the_same_cure_for_each_rank_is_told_once(tmp_path):
     done = doctor("repair", checkpoint_of("hf-zero3-w8-llama", tmp_path), "--in-place")
 
-    assert done.stdout.count("needs-rewrite") == 1
+    assert done.stdout.count("needs-allowlist") == 1
     assert "backup: rng_state_{0..7}.pth.bak" in done.stdout

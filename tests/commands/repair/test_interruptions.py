@@ -33,6 +33,8 @@ def hook(event, args):
 repair(case, log=log, output=f"{top}/warm")
 for left in itertools.count(1, stride):
     run = shutil.copytree(case, f"{top}/{left}/run")
+    if copies == "into a folder":
+        os.mkdir(f"{top}/{left}/out")
     if not os.fork():
         sys.addaudithook(hook)
         repair(run, log=log, in_place=not copies, output=f"{top}/{left}/out" if copies else None)
@@ -76,14 +78,29 @@ def test_in_place_can_be_stopped_at_any_change(tmp_path, cured, sent, stride):
 
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
-def test_a_copy_appears_whole_or_not_at_all(tmp_path, cured, sent):
+@pytest.mark.parametrize("copies", ["as a new folder", "into a folder"])
+def test_a_stopped_copy_never_looks_whole_and_can_be_run_again(tmp_path, cured, sent, copies):
     whole = {name: data for name, data in cured.items() if not name.endswith(".bak")}
-    for run in interrupted_runs(sent, 11, tmp_path, "copies"):
+    for run in interrupted_runs(sent, 11, tmp_path, copies):
         output = run.with_name("out")
-        if not output.exists():
-            repair(run, log=LOG, output=output)
-            assert set(run.parent.iterdir()) == {run, output}
+        if output.exists() and latest(output).path:
+            assert contents(output).items() >= whole.items()
+
+        assert not repair(run, log=LOG, output=output).errors
+
+        assert set(run.parent.iterdir()) == {run, output}
         assert contents(output) == whole
+
+
+def test_a_stopped_copy_is_not_finished_over_another_input_or_the_users_files(tmp_path):
+    run, output = copy_of(CASE, tmp_path).parent, tmp_path / "out"
+    output.mkdir()
+    (output / "ckpt-doctor-copy.incomplete").write_text(str(run))
+    (output / "notes.txt").write_text("mine")
+
+    for original in (RUN, run):
+        with pytest.raises(CheckpointError, match="exists already"):
+            repair(original, output=output)
 
 
 @pytest.mark.parametrize("flags", [["--in-place"], ["-o", "out"]], ids=["in place", "copy"])

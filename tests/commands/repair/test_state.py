@@ -301,3 +301,33 @@ def test_the_name_of_a_state_that_is_gone_leads_to_its_folder(tmp_path):
         repair(folder / "trainer_state.json")
 
     assert raised.value.finding.help.endswith(f"ckpt-doctor repair {folder}")
+
+
+def json_lines(history, **more):
+    return "".join(json.dumps({key: entry[key] for key in entry if key != "step"} | more) + "\n" for entry in history)
+
+
+@pytest.mark.parametrize("more", [{"throughput": "0.00"}, {"loss_scale": "1.0"}])
+def test_a_json_lines_log_tells_no_release_and_doubles_no_step(tmp_path, more):
+    folder, history = copy_of(PLAIN, tmp_path), truth(PLAIN)["log_history"]
+    for name in ("config.json", "generation_config.json", "training_args.bin"):
+        (folder / name).unlink(missing_ok=True)
+    (tmp_path / "log.jsonl").write_text(json_lines(history, **more))
+
+    repair(folder, log=tmp_path / "log.jsonl", in_place=True)
+
+    assert "best_global_step" not in state_of(folder)
+    assert [(entry["step"], entry["loss"]) for entry in state_of(folder)["log_history"]] == [
+        (entry["step"], entry["loss"]) for entry in history
+    ]
+
+
+def test_a_launchers_own_keys_stay_out_of_the_history(tmp_path):
+    folder, history = copy_of(PLAIN, tmp_path), truth(PLAIN)["log_history"]
+    launchers = {"total_steps": truth(PLAIN)["max_steps"], "eval_loss": None, "elapsed_time": "0:00:01"}
+    lines = [json_lines([entry], current_steps=entry["step"], **launchers) for entry in history]
+    (tmp_path / "trainer_log.jsonl").write_text("".join(lines))
+
+    repair(folder, log=tmp_path / "trainer_log.jsonl", in_place=True)
+
+    assert state_of(folder)["log_history"] == history

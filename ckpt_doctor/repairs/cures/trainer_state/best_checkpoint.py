@@ -14,7 +14,8 @@ def better_than(
     best: float | None, history: History, args: dict[Value, Value], saved: set[int | None], version: Version
 ) -> dict[str, Any]:
     """The `best_` fields that the evaluations in `history` change. `saved` are the steps that have a checkpoint."""
-    metric, run = args.get("metric_for_best_model"), args.get("output_dir")
+    metric = args.get("metric_for_best_model")
+    run = args["output_dir"] if isinstance(args.get("output_dir"), str) else ""
     if not isinstance(metric, str):
         return {}
     key = metric if metric.startswith("eval_") else f"eval_{metric}"
@@ -31,7 +32,5 @@ def better_than(
             best = value
             fields |= {"best_metric": value, "best_global_step": step}
             if step in saved:
-                fields["best_model_checkpoint"] = os.path.join(
-                    run if isinstance(run, str) else "", f"checkpoint-{step}"
-                )
+                fields["best_model_checkpoint"] = os.path.join(run, f"checkpoint-{step}")
     return fields

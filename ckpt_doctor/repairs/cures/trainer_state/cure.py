@@ -8,98 +8,90 @@ from ckpt_doctor.analyzer.sanitizer import sanitized
 from ckpt_doctor.converters.trainer_files import json_file, with_plain_numbers
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.text import counted, listed
-from ckpt_doctor.loaders.trainer.fields import FIELDS, Version, fields_in, unknown_fields, wrong_fields
-from ckpt_doctor.loaders.trainer.folder import RNG_FILE, TrainerFolder, named_step, still_leads_to
-from ckpt_doctor.repairs.cure import Cure, RepairJob, is_inside
+from ckpt_doctor.loaders.trainer.fields import FIELDS, fields_in, unknown_fields, wrong_fields
+from ckpt_doctor.loaders.trainer.folder import RNG_FILE, TrainerFolder, still_leads_to
+from ckpt_doctor.loaders.trainer.state import StateText, state_findings
+from ckpt_doctor.repairs.cure import Cure, RepairJob
 from ckpt_doctor.repairs.cures.trainer_state.rebuild import Rebuild
+from ckpt_doctor.repairs.cures.trainer_state.release import target_release
+from ckpt_doctor.repairs.places import finished_path, is_inside
 
 _CONTROL_FLAGS = ("should_epoch_stop", "should_evaluate", "should_log", "should_save", "should_training_stop")
-# An argument that came in the same release as a field, or went after it. The newest first.
-_CAME_WITH = {
-    "tp_size": (4, 50),
-    "restore_callback_states_from_checkpoint": (4, 41),
-    "include_num_input_tokens_seen": (4, 36),
-    "dispatch_batches": (4, 32),
-}
 
 
-def cure_state(case: RepairJob, trainer: TrainerFolder) -> Cure | None:
-    text, path = trainer.text, trainer.folder.join(trainer.state_name)
-    own = with_plain_numbers(sanitized(text.fields, path))
-    is_damaged = bool(text.fault or wrong_fields(text.fields) or "global_step" not in own)
-    is_damaged |= any(check_resume_fields(trainer, case.transformers or trainer.version))
+def cure_state(job: RepairJob, trainer: TrainerFolder) -> Cure | None:
+    """Rebuild a damaged state, or tidy one that Trainer can read."""
+    path = trainer.folder.join(trainer.state_name)
+    own = with_plain_numbers(sanitized(trainer.text.fields, path))
+    is_damaged = _is_damaged(job, trainer)
+    release = target_release(job, trainer)
     # A state that is merely untidy keeps the fields that it has.
-    rebuilds = is_damaged or case.transformers is not None
-    version, version_source = _version(case, trainer)
-    wanted = fields_in(version) if rebuilds else [key for key in own if key in FIELDS]
+    rebuilds = is_damaged or job.transformers is not None
+    wanted = fields_in(release.version) if rebuilds else [key for key in own if key in FIELDS]
     dropped = unknown_fields(own) + [key for key in own if key in FIELDS and key not in wanted]
-    rebuild = Rebuild(trainer, _usable(own, dropped), case.log, version)
-    if rebuilds and not _fill_in(rebuild, trainer, wanted):
-        case.remarks.append(f"{path} cannot be rebuilt: nothing that survives tells the step. Try --log FILE.")
-        return None
+    rebuild = Rebuild(trainer, _usable(own, dropped), job.log, release.version)
+    if rebuilds:
+        rebuild.fill_in()
+        _complete_callbacks(rebuild, trainer, wanted)
+        if not _is_worth_writing(rebuild.state, trainer):
+            job.remarks.append(f"{path} cannot be rebuilt: nothing that survives tells the step. Try --log FILE.")
+            return None
     added = 0 if is_damaged else rebuild.close_gap()
-    moved = _repoint_best(case, trainer, rebuild)
+    repointing = _repoint_best(job, trainer, rebuild)
     found = {key: value for key, value in sanitized(rebuild.state, path).items() if key in wanted or key not in FIELDS}
     state = {key: FIELDS[key].default for key in wanted} | found
+
+    code = Code.BAD_TRAINER_STATE
     if is_damaged:
-        code, action = Code.BAD_TRAINER_STATE, f"rebuild it for transformers {_spelled(version)} ({version_source})"
+        action = f"rebuild it for {release} ({release.source})"
     elif state.keys() != own.keys():
-        code, action = Code.BAD_TRAINER_STATE, f"give it the fields of transformers {_spelled(version)}"
+        action = f"give it the fields of {release}"
     elif added:
-        code, action = Code.BAD_TRAINER_STATE, f"add {counted(added, 'entry', 'entries')} from the log to its history"
-    elif moved:
-        code, action = Code.MOVED_BEST_CHECKPOINT, moved
-    elif text.non_finite or own != text.fields:
-        code, action = (
-            Code.NON_STANDARD_JSON,
-            "write numbers for tensors and quoted numbers, and null for NaN and Infinity",
-        )
+        action = f"add {counted(added, 'entry', 'entries')} from the log to its history"
+    elif repointing:
+        code, action = Code.MOVED_BEST_CHECKPOINT, repointing
+    elif _has_curable_numbers(trainer.text, own, path):
+        code = Code.NON_STANDARD_JSON
+        action = "write numbers for tensors and quoted numbers, and null for NaN and Infinity"
     else:
         return None
     cure = Cure(code, trainer.folder, path, action, [json_file(trainer.state_name, state, path)], notes=rebuild.notes)
-    cure.notes += [f"dropped: {listed(dropped, 20)}"] if dropped else []
+    if dropped:
+        cure.notes.append(f"dropped: {listed(dropped, 20)}")
     if is_damaged:
         cure.sources = {key: rebuild.sources.get(key, "Trainer's default: no file records it") for key in sorted(state)}
-        _tell_what_is_lacking(case, cure, trainer, state)
+        _tell_what_is_lacking(job, cure, trainer, state)
     return cure
 
 
+def _is_damaged(job: RepairJob, trainer: TrainerFolder) -> bool:
+    """Whether Trainer could not resume from the state, or there is none."""
+    text = trainer.text
+    if text.fault or wrong_fields(text.fields) or "global_step" not in text.fields:
+        return True
+    return any(check_resume_fields(trainer, job.transformers or trainer.version))
+
+
+def _has_curable_numbers(text: StateText, plain: dict[str, Any], path: str) -> bool:
+    """Whether a scan reports numbers that are not JSON's, and writing `plain` would change them."""
+    is_reported = any(finding.code == Code.NON_STANDARD_JSON for finding in state_findings(text, path))
+    return is_reported and (text.non_finite > 0 or plain != text.fields)
+
+
 def _usable(own: dict[str, Any], dropped: list[str]) -> dict[str, Any]:
+    """The fields of the file that a rebuild can start from."""
     unset = [key for key in ("train_batch_size", "log_history") if own.get(key) is None]
     unusable = {*wrong_fields(own), *dropped, *unset}
     return {key: value for key, value in own.items() if key not in unusable}
 
 
-def _fill_in(rebuild: Rebuild, trainer: TrainerFolder, wanted: list[str]) -> bool:
+def _is_worth_writing(state: dict[str, Any], trainer: TrainerFolder) -> bool:
     """Whether enough survives. A checkpoint needs its step; a closing state is worth having for its history alone."""
-    rebuild.fill_in()
-    _complete_callbacks(rebuild, trainer, wanted)
-    return "global_step" in rebuild.state or (not trainer.is_checkpoint and "log_history" in rebuild.state)
-
-
-def _spelled(version: Version) -> str:
-    return ".".join(map(str, version))
-
-
-def _version(case: RepairJob, trainer: TrainerFolder) -> tuple[Version, str]:
-    """Where the release is not recorded, the oldest that it can be: Trainer accepts a missing field, never an extra."""
-    if case.transformers:
-        return case.transformers, "as asked"
-    if trainer.version:
-        return trainer.version, "from the config"
-    bounds = [FIELDS[name].since for name in trainer.text.fields if name in FIELDS]
-    bounds += [version for name, version in _CAME_WITH.items() if name in trainer.args]
-    if "eval_strategy" in trainer.args and "evaluation_strategy" not in trainer.args:
-        bounds.append((4, 51))
-    if case.log and any(entry.is_quoted for entry in case.log.entries):
-        bounds.append((5, 0))
-    if trainer.args or trainer.text.is_whole or (5, 0) in bounds:
-        return max([(4, 0), *bounds]), "or later, going by what it wrote"
-    return max([(4, 36), *bounds]), "assumed: choose another with --transformers"
+    return "global_step" in state or (not trainer.is_checkpoint and "log_history" in state)
 
 
 def _complete_callbacks(rebuild: Rebuild, trainer: TrainerFolder, wanted: list[str]) -> None:
-    """Every save looks up each stateful callback by name. A name that the run does not use is harmless."""
+    """Add placeholders for the stateful callbacks, which every save looks up by name. A spare name is harmless."""
     callbacks = dict(rebuild.state.get("stateful_callbacks") or {})
     if "stateful_callbacks" not in wanted or "TrainerControl" in callbacks:
         return
@@ -117,15 +109,15 @@ def _complete_callbacks(rebuild: Rebuild, trainer: TrainerFolder, wanted: list[s
         )
 
 
-def _repoint_best(case: RepairJob, trainer: TrainerFolder, rebuild: Rebuild) -> str:
+def _repoint_best(job: RepairJob, trainer: TrainerFolder, rebuild: Rebuild) -> str:
     """Make `best_model_checkpoint` right for where the result will lie. Returns what was done."""
     recorded = rebuild.state.get("best_model_checkpoint")
     if not recorded or not trainer.has_optimizer:
         return ""
     best = trainer.best_folder(recorded, rebuild.state.get("global_step"))
-    place = _place_afterwards(case, best.path) if best else None
+    place = _place_afterwards(job, best.path) if best else None
     # A copy has other neighbours, so a relative path that only fits the original's would lead nowhere.
-    is_left_behind = case.output and best and not is_inside(best.path, case.path)
+    is_left_behind = job.output and best and not is_inside(best.path, job.path)
     if still_leads_to(recorded, None if is_left_behind else place):
         return ""
     rebuild.state["best_model_checkpoint"] = place
@@ -133,27 +125,28 @@ def _repoint_best(case: RepairJob, trainer: TrainerFolder, rebuild: Rebuild) -> 
     return f"point best_model_checkpoint at {place}" if place else "clear best_model_checkpoint, whose folder is gone"
 
 
-def _place_afterwards(case: RepairJob, path: str) -> str:
+def _place_afterwards(job: RepairJob, path: str) -> str:
+    """The absolute path that a checkpoint will have once the repair is applied."""
     place = os.path.abspath(path)
-    if not is_inside(path, case.path):
+    if not is_inside(path, job.path):
         return place
-    if case.output:
-        inner = os.path.relpath(path, case.path)
-        place = os.path.abspath(os.path.join(case.output, inner))
+    if job.output:
+        inner = os.path.relpath(path, job.path)
+        place = os.path.abspath(os.path.join(job.output, inner))
         if inner == ".":
             return place
-    above, name = os.path.split(place)
-    return place if named_step(name) is None else os.path.join(above, name.removeprefix("tmp-"))
+    return finished_path(place)
 
 
-def _tell_what_is_lacking(case: RepairJob, cure: Cure, trainer: TrainerFolder, state: dict[str, Any]) -> None:
+def _tell_what_is_lacking(job: RepairJob, cure: Cure, trainer: TrainerFolder, state: dict[str, Any]) -> None:
+    """Add to a cure what even the rebuilt state cannot give back."""
     if lines := trainer.text.unread_lines:
         cure.loses.append(f"its last {counted(lines, 'line')}, unless you correct them ({trainer.text.fault})")
     if trainer.is_checkpoint and state.get("train_batch_size", 0) is None:
         cure.notes.append("no file records train_batch_size: set it to your per-device batch size before resuming")
     is_absent = trainer.state_name not in trainer.folder.files
     if is_absent and not trainer.is_checkpoint:
-        saved = [checkpoint.path for checkpoint in case.examination.checkpoints if not checkpoint.faults]
+        saved = [checkpoint.path for checkpoint in job.examination.checkpoints if not checkpoint.faults]
         cure.notes.append(f"weights were saved: {listed(saved)}" if saved else "no weights were saved in this folder")
     if is_absent and trainer.is_checkpoint:
         cure.loses += [f"{name}, which the save never wrote" for name in missing_for_resume(trainer)]

@@ -13,7 +13,7 @@ History = list[dict[str, Any]]
 
 
 @dataclass
-class Clues:
+class KnownRun:
     """What the other files tell about the run."""
 
     step: int | None = None
@@ -34,33 +34,36 @@ class Placed(NamedTuple):
     unplaced: list[LogEntry]
 
 
-def place(log: TrainingLog, clues: Clues) -> Placed:
-    """A log may hold several attempts. Each replaces the ones before it from its first step on."""
+def assign_steps(log: TrainingLog, run: KnownRun) -> Placed:
+    """Turn a log into a history. Of several attempts, each replaces the ones before it from its first step on."""
     history: History = []
     unplaced: list[LogEntry] = []
     max_steps = None
     for attempt in _attempts(log.entries):
         training = [entry for entry in attempt if entry.is_training]
         total = _bar_total(training or attempt) or _summed_up_steps(attempt)
-        steps = _from_bars(training, total, clues)
-        if steps is None and clues.logging_steps:
-            steps = _counted(training, total, clues, clues.logging_steps, log.save_crashed)
+        steps = _from_bars(training, total, run)
+        if steps is None and run.logging_steps:
+            steps = _counted(training, total, run, run.logging_steps, log.save_crashed)
         elif steps is None:
-            steps = _evenly_spaced(training, clues, _pace(attempt, total, clues))
+            steps = _evenly_spaced(training, run, _pace(attempt, total, run))
         if steps is None:
             unplaced += attempt
-        elif (placed := _with_other_lines(attempt, steps, total, clues)) and not _too_short(placed, history, clues):
+            continue
+        placed = _with_other_lines(attempt, steps, total, run)
+        if placed and not _too_short(placed, history, run):
             history = [entry for entry in history if entry["step"] < placed[0]["step"]] + placed
             max_steps = total
     return Placed(history, max_steps, unplaced)
 
 
-def _too_short(placed: History, earlier: History, clues: Clues) -> bool:
-    """An attempt that stopped before the checkpoint, which an earlier one had reached, did not save it."""
-    return bool(earlier and clues.step and placed[-1]["step"] < clues.step <= earlier[-1]["step"])
+def _too_short(placed: History, earlier: History, run: KnownRun) -> bool:
+    """Whether an attempt stopped before the checkpoint that an earlier one had reached, and so did not save it."""
+    return bool(earlier and run.step and placed[-1]["step"] < run.step <= earlier[-1]["step"])
 
 
 def _attempts(entries: list[LogEntry]) -> list[list[LogEntry]]:
+    """Split the lines where training starts over."""
     attempts: list[list[LogEntry]] = [[]]
     last = None
     for entry in entries:
@@ -79,6 +82,7 @@ def _starts_over(last: LogEntry, entry: LogEntry) -> bool:
 
 
 def _bar_total(entries: list[LogEntry]) -> int | None:
+    """The run's length in steps: the total that most progress bars show."""
     totals = Counter(entry.bars[0].total for entry in entries if entry.bars)
     return totals.most_common(1)[0][0] if totals else None
 
@@ -88,8 +92,10 @@ def _bar_step(entry: LogEntry, total: int | None) -> int | None:
 
 
 def _summed_up_steps(attempt: list[LogEntry]) -> int | None:
-    """The closing summary has the time and the speed. Their product is the steps, if their rounding allows only one."""
-    for entry in (entry for entry in attempt if entry.is_summary):
+    """The run's length as the closing summary's time times its speed, if their rounding allows only one."""
+    for entry in attempt:
+        if not entry.is_summary:
+            continue
         time, speed = (entry.values.get(key, "") for key in ("train_runtime", "train_steps_per_second"))
         if is_number(time) and is_number(speed) and 0 < time < 1e9 and 0 < speed < 1e9:
             doubt = 0.0005 / speed + 0.00005 / time + (0.001 if entry.is_quoted else 0)
@@ -97,71 +103,77 @@ def _summed_up_steps(attempt: list[LogEntry]) -> int | None:
     return None
 
 
-def _from_bars(training: list[LogEntry], total: int | None, clues: Clues) -> list[int] | None:
+def _from_bars(training: list[LogEntry], total: int | None, run: KnownRun) -> list[int] | None:
+    """The steps that the progress bars show, or None if they cannot be trusted."""
     drawn = [step for entry in training if (step := _bar_step(entry, total))]
     # When stdout is buffered and stderr is not, lines come in lumps, and the bars between them say nothing.
     on_time = len(drawn) == len(training) and all(a < b for a, b in pairwise(drawn))
-    on_grid = all(step % (clues.logging_steps or 1) == 0 or step in (1, total) for step in drawn)
-    return drawn if on_time and on_grid and _agreement(training, drawn, clues) >= 0 else None
+    on_grid = all(step % (run.logging_steps or 1) == 0 or step in (1, total) for step in drawn)
+    return drawn if on_time and on_grid and _agreement(training, drawn, run) >= 0 else None
 
 
-def _pace(attempt: list[LogEntry], total: int | None, clues: Clues) -> float | None:
+def _pace(attempt: list[LogEntry], total: int | None, run: KnownRun) -> float | None:
     """Epochs per step: from a saved state, or from where the attempt ended."""
-    end = total if any(entry.is_summary for entry in attempt) else clues.step
-    return clues.epochs_per_step or (max(entry.epoch or 0 for entry in attempt) / end if end else None)
+    end = total if any(entry.is_summary for entry in attempt) else run.step
+    return run.epochs_per_step or (max(entry.epoch or 0 for entry in attempt) / end if end else None)
 
 
-def _evenly_spaced(training: list[LogEntry], clues: Clues, pace: float | None) -> list[int] | None:
-    """With no interval on record, as when each epoch is logged: the one that the epochs give and bear out."""
-    first, last = ((entry.epoch or 0) / pace if pace and pace > 1e-12 else 0 for entry in (training[0], training[-1]))
-    interval = round((last - first) / (len(training) - 1) if training[1:] else last)
+def _evenly_spaced(training: list[LogEntry], run: KnownRun, pace: float | None) -> list[int] | None:
+    """The steps at the interval that the epochs give, for a run with none on record, as when it logs each epoch."""
+    if pace is None or pace <= 1e-12:
+        return None
+    first, last = (training[0].epoch or 0) / pace, (training[-1].epoch or 0) / pace
+    interval = round((last - first) / (len(training) - 1) if len(training) > 1 else last)
     if interval < 1 or round(first / interval) < 1:
         return None
     steps = [interval * (round(first / interval) + i) for i in range(len(training))]
-    return steps if _fits_epochs(training, steps, clues) and _agreement(training, steps, clues) >= 0 else None
+    return steps if _fits_epochs(training, steps, run) and _agreement(training, steps, run) >= 0 else None
 
 
 def _counted(
-    training: list[LogEntry], total: int | None, clues: Clues, interval: int, crashed: bool
+    training: list[LogEntry], total: int | None, run: KnownRun, interval: int, crashed: bool
 ) -> list[int] | None:
-    """Lines come at a fixed interval, so the only unknown is how many came before the log begins."""
+    """The steps at a fixed interval, or None unless one number of lines before the log's start fits best."""
 
     def steps_after(skipped: int) -> list[int]:
-        first = [1] if clues.logs_first_step and not skipped and interval > 1 else []
+        first = [1] if run.logs_first_step and not skipped and interval > 1 else []
         return [*first, *(interval * (skipped + 1 + i) for i in range(len(training) - len(first)))]
 
-    starts = {0, *(step // interval for step in clues.resume_steps)}
+    starts = {0, *(step // interval for step in run.resume_steps)}
     guesses = set(starts)
-    if clues.step is not None:
-        guesses.add(clues.step // interval - len(training))
-    if clues.epochs_per_step:
-        near = round((training[0].epoch or 0) / clues.epochs_per_step / interval) - 1
+    if run.step is not None:
+        guesses.add(run.step // interval - len(training))
+    if run.epochs_per_step:
+        near = round((training[0].epoch or 0) / run.epochs_per_step / interval) - 1
         guesses |= {near - 1, near, near + 1}
     ranked = []
-    for skipped in (guess for guess in guesses if guess >= 0):
+    for skipped in guesses:
+        if skipped < 0:
+            continue
         steps = steps_after(skipped)
-        agreement = _agreement(training, steps, clues)
-        if agreement >= 0 and steps[-1] <= (total or steps[-1]) and _fits_epochs(training, steps, clues):
-            ends_here = clues.step is not None and steps[-1] <= clues.step < steps[-1] + interval
+        agreement = _agreement(training, steps, run)
+        if agreement >= 0 and steps[-1] <= (total or steps[-1]) and _fits_epochs(training, steps, run):
+            ends_here = run.step is not None and steps[-1] <= run.step < steps[-1] + interval
             ranked.append(((agreement > 0, ends_here and crashed, ends_here and skipped in starts), steps))
     ranked.sort(reverse=True)
-    return ranked[0][1] if ranked and (len(ranked) == 1 or ranked[0][0] > ranked[1][0]) else None
+    is_tie = len(ranked) > 1 and ranked[0][0] == ranked[1][0]
+    return ranked[0][1] if ranked and not is_tie else None
 
 
-def _agreement(training: list[LogEntry], steps: list[int], clues: Clues) -> int:
+def _agreement(training: list[LogEntry], steps: list[int], run: KnownRun) -> int:
     """How many losses match those that a saved state has for the same steps; -1 if one differs."""
-    pairs = ((entry.values["loss"], clues.losses.get(step)) for entry, step in zip(training, steps, strict=True))
+    pairs = ((entry.values["loss"], run.losses.get(step)) for entry, step in zip(training, steps, strict=True))
     known = [(a, b) for a, b in pairs if b is not None and is_number(a) and math.isfinite(a + b)]
     return len(known) if all(math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-4) for a, b in known) else -1
 
 
-def _fits_epochs(training: list[LogEntry], steps: list[int], clues: Clues) -> bool:
+def _fits_epochs(training: list[LogEntry], steps: list[int], run: KnownRun) -> bool:
     """Whether one number of epochs per step explains every printed epoch, within its rounding."""
     low, high = 0.0, math.inf
-    slack = 0.99 if clues.accumulates else 0
-    if clues.epochs_per_step:
-        doubt = slack / max([1, *clues.resume_steps]) + 1e-9
-        low, high = clues.epochs_per_step * (1 - doubt), clues.epochs_per_step * (1 + doubt)
+    slack = 0.99 if run.accumulates else 0
+    if run.epochs_per_step:
+        doubt = slack / max([1, *run.resume_steps]) + 1e-9
+        low, high = run.epochs_per_step * (1 - doubt), run.epochs_per_step * (1 + doubt)
     for entry, step in zip(training, steps, strict=True):
         epoch, rounding = entry.epoch or 0, _rounding(entry)
         low, high = max(low, (epoch - rounding) / (step + slack)), min(high, (epoch + rounding) / (step - slack))
@@ -169,17 +181,20 @@ def _fits_epochs(training: list[LogEntry], steps: list[int], clues: Clues) -> bo
 
 
 def _rounding(entry: LogEntry) -> float:
+    """How far a line's printed epoch can be from the true one."""
     epoch = entry.epoch or 0
     if entry.is_quoted and epoch:
         return float(0.501 * 10 ** (math.floor(math.log10(epoch)) - 3))
     return 0.00501 if round(epoch, 2) == epoch else 1e-4
 
 
-def _with_other_lines(attempt: list[LogEntry], steps: list[int], total: int | None, clues: Clues) -> History:
-    """An evaluation or the closing summary lies between the training lines around it."""
+def _with_other_lines(attempt: list[LogEntry], steps: list[int], total: int | None, run: KnownRun) -> History:
+    """The history of an attempt. An evaluation or the summary gets a step between the training lines around it."""
     history: History = []
     training = [entry for entry in attempt if entry.is_training]
-    rate = clues.epochs_per_step or (steps and (training[-1].epoch or 0) / steps[-1]) or math.inf
+    rate = run.epochs_per_step or math.inf
+    if not run.epochs_per_step and steps and training[-1].epoch:
+        rate = training[-1].epoch / steps[-1]
     following = iter([*steps, math.inf])
     step, upcoming = 0, next(following)
     evaluated: dict[frozenset[str], int] = {}
@@ -190,9 +205,9 @@ def _with_other_lines(attempt: list[LogEntry], steps: list[int], total: int | No
             step = drawn
         elif entry.is_summary and total:
             step = total
-        elif clues.eval_steps and step and not entry.is_summary:
+        elif run.eval_steps and step and not entry.is_summary:
             after = max(step - 1, evaluated.get(frozenset(entry.values), 0))
-            step = int(min((after // clues.eval_steps + 1) * clues.eval_steps, upcoming - 1))
+            step = int(min((after // run.eval_steps + 1) * run.eval_steps, upcoming - 1))
         elif not history or entry.epoch != history[-1].get("epoch"):
             step = int(min(max(step, round((entry.epoch or 0) / rate)), upcoming - 1))
         evaluated[frozenset(entry.values)] = step

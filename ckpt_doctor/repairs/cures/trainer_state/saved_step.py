@@ -1,14 +1,15 @@
 """The step at which a checkpoint was saved, from the files that know it besides its state."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
-from ckpt_doctor.core.findings import CheckpointError
+from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.values.numbers import as_count
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.trainer.folder import SCHEDULER, TrainerFolder, named_step
+from ckpt_doctor.repairs.reading import ignoring_damage, require_read
 
 _OPTIMIZER = "optimizer.pt"
 
@@ -20,6 +21,7 @@ class SavedStep(NamedTuple):
 
 
 def find_step(trainer: TrainerFolder) -> SavedStep | None:
+    """The step of a checkpoint, or None if nothing tells it."""
     witnesses = dict(_witnesses(trainer))
     if not witnesses:
         return None
@@ -34,18 +36,28 @@ def find_step(trainer: TrainerFolder) -> SavedStep | None:
 
 
 def _witnesses(trainer: TrainerFolder) -> Iterator[tuple[str, int]]:
-    """The most reliable first."""
+    """Each name or file that tells the step, with that step. The most reliable comes first."""
     counts: dict[str, Value] = {"the folder's name": named_step(trainer.folder.name)}
-    for tag in trainer.tags[-1:]:
-        for source in [file for name, file in tag.files.items() if names.ZERO_MODEL.fullmatch(name)][:1]:
-            counts[tag.name] = _member(trainer.files.load(source).root, "global_steps")
+    if trainer.tags:
+        tag = trainer.tags[-1]
+        counts[tag.name] = _member(_model_states(tag, trainer.files), "global_steps")
     counts[SCHEDULER] = _member(trainer.root(SCHEDULER), "last_epoch")
     moments = _member(trainer.root(_OPTIMIZER), "state")
     counts[_OPTIMIZER] = _member(next(iter(moments.values()), None), "step") if isinstance(moments, dict) else None
     for name, value in counts.items():
-        with suppress(CheckpointError):
+        with ignoring_damage():
             if (step := as_count(value)) is not None:
                 yield name, step
+
+
+def _model_states(tag: Folder, files: FileCache) -> Value:
+    """What the first of DeepSpeed's model files in a tag holds."""
+    source = next((file for name, file in tag.files.items() if names.ZERO_MODEL.fullmatch(name)), None)
+    if source is None:
+        return None
+    file = files.load(source)
+    require_read(file.errors)
+    return file.root
 
 
 def _member(value: Value, key: str) -> Value:

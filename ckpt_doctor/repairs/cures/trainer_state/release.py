@@ -1,0 +1,43 @@
+"""The release of transformers that a rebuilt state is written for."""
+
+from typing import NamedTuple
+
+from ckpt_doctor.loaders.trainer.fields import FIELDS, Version
+from ckpt_doctor.loaders.trainer.folder import TrainerFolder
+from ckpt_doctor.repairs.cure import RepairJob
+
+# Arguments that came in the same release as a field of the state, or after it.
+_ARGUMENT_SINCE = {
+    "tp_size": (4, 50),
+    "restore_callback_states_from_checkpoint": (4, 41),
+    "include_num_input_tokens_seen": (4, 36),
+    "dispatch_batches": (4, 32),
+}
+
+
+class TargetRelease(NamedTuple):
+    version: Version
+    source: str
+
+    def __str__(self) -> str:
+        return "transformers {}.{}".format(*self.version)
+
+
+def target_release(job: RepairJob, trainer: TrainerFolder) -> TargetRelease:
+    """The release that was asked for or recorded, else the oldest that fits the evidence.
+
+    The oldest is safest, since Trainer accepts a missing field but never an extra one.
+    """
+    if job.transformers:
+        return TargetRelease(job.transformers, "as asked")
+    if trainer.version:
+        return TargetRelease(trainer.version, "from the config")
+    at_least = [FIELDS[name].since for name in trainer.text.fields if name in FIELDS]
+    at_least += [version for name, version in _ARGUMENT_SINCE.items() if name in trainer.args]
+    if "eval_strategy" in trainer.args and "evaluation_strategy" not in trainer.args:
+        at_least.append((4, 51))
+    if job.log is not None and job.log.is_from_transformers_5:
+        return TargetRelease((5, 0), "or later, going by what it printed")
+    if trainer.args or trainer.text.is_whole:
+        return TargetRelease(max([(4, 0), *at_least]), "or later, going by what it wrote")
+    return TargetRelease(max([(4, 36), *at_least]), "assumed: choose another with --transformers")
