@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from ckpt_doctor import scan
+from ckpt_doctor import convert, scan
 from ckpt_doctor.core.tensors.dtypes import BY_SAFETENSORS_CODE
 from tests.support.conversions import assert_identical, converted, error_codes, refusal_of, saved
+from tests.support.crafted import Calls
 from tests.support.faults import rezip
 
 MATRIX = torch.arange(24.0).reshape(4, 6)
@@ -136,6 +137,27 @@ def test_a_file_whose_data_was_skipped_is_hollow_and_one_without_crcs_is_not(tmp
 
     assert refusal_of(hollow).code == "hollow-weights"
     assert_identical(converted(unchecked), VIEWS)
+
+
+OLD_PARAMETERS = {
+    "tensor, then flags": Calls(torch.nn.Parameter, MATRIX, state=(True, False, None)),
+    "frozen": Calls(torch.nn.Parameter, MATRIX.T, state=(False, False, {})),
+    "all in the state": Calls(torch.nn.Parameter, state=(MATRIX, None, None, True, False)),
+    "the state replaces the tensor": Calls(torch.nn.Parameter, MATRIX, state=(MATRIX + 1, None, None, True, False)),
+    "variable": Calls(torch.autograd.Variable, MATRIX, state=(True, False, None)),
+    "bare variable": Calls(torch.autograd.Variable, MATRIX),
+}
+
+
+@pytest.mark.parametrize("name", OLD_PARAMETERS)
+def test_parameters_as_the_first_releases_pickled_them_read_as_torch_reads_them(tmp_path, name):
+    path = saved(tmp_path, {"a.weight": OLD_PARAMETERS[name]}, _use_new_zipfile_serialization=False)
+    right = torch.load(path, weights_only=False)
+
+    assert_identical(converted(path), right)
+    rewritten = torch.load(convert(path, to="torch", output=tmp_path / "out.pt").path)["a.weight"]
+    assert type(rewritten) is type(right["a.weight"])
+    assert rewritten.requires_grad == right["a.weight"].requires_grad
 
 
 def test_a_torchscript_archive_gives_its_state_dict(tmp_path):

@@ -17,6 +17,8 @@ from ckpt_doctor.core.values.tree import Array, Instance, Symbol, Value
 from ckpt_doctor.pickles.nodes import Call, Global, PersistentId
 
 _REBUILD = "torch._utils._rebuild_"
+_PARAMETER = "torch.nn.parameter.Parameter"
+_VARIABLE = "torch.autograd.variable.Variable"
 _USUAL = Global("torch._utils", "_rebuild_tensor_v2")
 _NO_HOOKS = Global("collections", "OrderedDict")
 _ORIGINS = [(0,) * dimensions for dimensions in range(MOST_DIMENSIONS + 1)]
@@ -31,7 +33,7 @@ _SPECIAL_KINDS = {
 
 
 def is_usual(call: Call) -> bool:
-    """A plain dense tensor, which needs no look at anything but its storage."""
+    """Whether the call makes a plain dense tensor, which needs no look at anything but its storage."""
     args = call.args
     if not (type(args) is tuple and len(args) == 6 and type(call.callee) is Global and call.callee == _USUAL):
         return False
@@ -67,6 +69,7 @@ def view(
     dtype: DType | None = None,
     signs: Value = None,
 ) -> Tensor:
+    """Check the arguments of a dense tensor as a file gives them, and make it."""
     if not (
         isinstance(raw, RawStorage)
         and type(offset) is int
@@ -78,10 +81,14 @@ def view(
     ):
         raise corrupt(path, "a tensor's storage, offset, size or stride is malformed")
     dtype = dtype or raw.dtype
-    conj, neg = (bool(signs.get("conj")), bool(signs.get("neg"))) if isinstance(signs, dict) else (False, False)
-    shape, skipped = tuple(shape), raw.offset * raw.dtype.size // dtype.size
+    conj = neg = False
+    if isinstance(signs, dict):
+        conj, neg = bool(signs.get("conj")), bool(signs.get("neg"))
+    shape = tuple(shape)
+    skipped = raw.offset * raw.dtype.size // dtype.size
     box = Box(raw.storage, skipped + offset, shape, tuple(strides), _ORIGINS[len(shape)], conj, neg)
-    needed, held = (offset + (span := box.span)) * dtype.size, raw.length * raw.dtype.size
+    span = box.span
+    needed, held = (offset + span) * dtype.size, raw.length * raw.dtype.size
     if span and needed > held:
         message = f"a tensor of shape {list(shape)} needs {needed:,} bytes, but {raw.storage.name} has {held:,}"
         raise corrupt(path, message)
@@ -106,13 +113,15 @@ def rebuilt_value(path: str, made: Instance, is_filled: bool) -> Value:
             raise corrupt(path, f"{made.name} is given {len(args)} arguments")
         case "parameter" | "torch.nn.parameter.Parameter", [Tensor() | SpecialTensor() as data, *rest]:
             return replace(data, is_parameter=True, requires_grad=not rest or rest[0] is True)
+        case "torch.autograd.variable.Variable", [Tensor() as data]:
+            return data
         case "parameter_with_state", [Tensor() | SpecialTensor() as data, requires_grad, _, state]:
             return replace(data, is_parameter=True, requires_grad=requires_grad is True, attributes=state)
         case "torch._tensor._rebuild_from_type_v2" | "torch._tensor._rebuild_from_type", _:
             return _subclass(path, made)
         case "device_tensor_from_cpu_tensor" | "device_tensor_from_numpy" | "xla_tensor", [data, dtype, _, grad]:
             tensor = data.as_tensor(path) if isinstance(data, Array) else data
-            if isinstance(tensor, Tensor) and (known := named_dtype(dtype)) and _casts(tensor.stored, known):
+            if isinstance(tensor, Tensor) and (known := named_dtype(dtype)) and _can_cast(tensor.stored, known):
                 return replace(tensor, dtype=known, requires_grad=grad is True)
             return _opaque(made)
     if function in _SPECIAL_KINDS:
@@ -121,7 +130,7 @@ def rebuilt_value(path: str, made: Instance, is_filled: bool) -> Value:
     return _opaque(made) if made.name.startswith(_REBUILD) else made
 
 
-def _casts(stored: DType, dtype: DType) -> bool:
+def _can_cast(stored: DType, dtype: DType) -> bool:
     return stored == dtype or all(each.is_float and each.has_numbers for each in (stored, dtype))
 
 
@@ -141,22 +150,35 @@ def _subclass(path: str, made: Instance) -> AnyTensor:
 
 
 def _filled(path: str, made: Instance) -> Value:
-    """Before torch 0.4, tensors were made empty and then given a state."""
-    if not (made.args or made.items or made.elements):
-        match made.state:
-            case [RawStorage(), _, _, _] if made.name.endswith("Tensor"):
-                return view(path, *made.state)
-            case [Tensor() as data, _, _, requires_grad, _] if made.name.endswith((".Parameter", ".Variable")):
-                return replace(data, is_parameter=True, requires_grad=requires_grad is True)
-    elif made.name == "torch.nn.parameter.Parameter" and not (made.items or made.elements):
-        match made.args, made.state:
-            case [Tensor() as data, *_], dict():
-                return replace(data, is_parameter=True, attributes=made.state)
+    """The tensor that a call stands for whose result was then given a state, or the instance as it is."""
+    if not (made.items or made.elements) and (tensor := _with_state(path, made)) is not None:
+        return tensor
     # SETITEM on a tensor changes its values, so the stored bytes would be the wrong ones.
-    return _opaque(made) if made.name.startswith(("torch._utils.", "torch._tensor.")) else made
+    if made.name.startswith(("torch._utils.", "torch._tensor.")) or made.name in (_PARAMETER, _VARIABLE):
+        return _opaque(made)
+    return made
+
+
+def _with_state(path: str, made: Instance) -> Tensor | None:
+    """Do what `Tensor.__setstate__` does with each of the states that torch 0.1 to 0.4 pickled."""
+    if made.name not in (_PARAMETER, _VARIABLE):
+        match made.args, made.state:
+            case [], [RawStorage(), _, _, _] if made.name.endswith("Tensor"):
+                return view(path, *made.state)
+        return None
+    is_parameter = made.name == _PARAMETER
+    match made.args, made.state:
+        case _, [Tensor() as data, _grad, _hooks, requires_grad, _volatile]:
+            return replace(data, is_parameter=is_parameter, requires_grad=requires_grad is True)
+        case [Tensor() as data, *_], [requires_grad, _volatile, _hooks]:
+            return replace(data, is_parameter=is_parameter, requires_grad=requires_grad is True)
+        case [Tensor() as data, *rest], dict() if is_parameter:
+            return replace(data, is_parameter=True, requires_grad=not rest or rest[0] is True, attributes=made.state)
+    return None
 
 
 def _described(function: str, args: tuple[Value, ...]) -> tuple[DType, tuple[int, ...]]:
+    """Find the dtype and shape of a special tensor among the arguments that rebuild it."""
     dtype, shape = None, None
     match function, args:
         case "qtensor", [RawStorage() as raw, _, shape, *_]:
