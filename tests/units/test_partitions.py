@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckpt_doctor import CheckpointError, open_checkpoint
-from ckpt_doctor.core.tensors.chunks import Chunk, coverage_fault
+from ckpt_doctor.core.tensors.coverage import Chunk, coverage_fault
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
 shapes = st.lists(st.integers(0, 5), max_size=3).map(tuple)

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from ckpt_doctor.backends.dask import run_on_cluster
-from ckpt_doctor.converters.stream.tasks import Done, Sweep, Task, Tile, perform
+from ckpt_doctor.converters.stream.tasks import Done, Task
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.io.staging import sync
@@ -13,16 +13,16 @@ from ckpt_doctor.core.parallel import DEFAULT_JOBS, in_threads
 
 
 def on_cluster(tasks: list[Task], jobs: int | None, address: str) -> Generator[tuple[Task, Done], None, None]:
-    """Each task with its result, in order."""
+    """Perform the tasks on the cluster, and give each with its result, in order."""
     shares: dict[str, dict[int, Task]] = {}
     writers = []
     targets = [""]
     for index, task in enumerate(tasks):
         # A sweep that only checks a CRC goes with the task before it.
-        targets = _targets(task) or targets[-1:]
+        targets = task.targets or targets[-1:]
         writers.append(targets)
         for target in targets:
-            shares.setdefault(target, {})[index] = _only_for(target, task)
+            shares.setdefault(target, {})[index] = task.only_for(target)
     finished: dict[str, dict[int, Done]] = {}
     index = 0
     for target, results in run_on_cluster(address, partial(_write_file, jobs=jobs), list(shares.items())):
@@ -38,24 +38,13 @@ def on_cluster(tasks: list[Task], jobs: int | None, address: str) -> Generator[t
             index += 1
 
 
-def _targets(task: Task) -> list[str]:
-    if isinstance(task, Tile):
-        return [task.target]
-    return list(dict.fromkeys(copy.target for stretch in task.stretches for copy in stretch.copies))
-
-
-def _only_for(target: str, task: Task) -> Task:
-    if isinstance(task, Tile):
-        return task
-    return Sweep([s._replace(copies=[copy for copy in s.copies if copy.target == target]) for s in task.stretches])
-
-
 def _write_file(share: tuple[str, dict[int, Task]], jobs: int | None) -> tuple[str, dict[int, Done]]:
+    """On a worker, perform all the tasks of one output file."""
     target, tasks = share
     if target and not Path(target).exists():
         message = "a worker cannot see the output folder"
         raise refusal(Code.CLUSTER_FAILURE, target, message, "write to a file system that all nodes mount at one path")
-    results = dict(zip(tasks, in_threads(perform, tasks.values(), jobs or DEFAULT_JOBS), strict=True))
+    results = dict(zip(tasks, in_threads(Task.perform, tasks.values(), jobs or DEFAULT_JOBS), strict=True))
     if target:
         sync(Path(target))
     return target, results

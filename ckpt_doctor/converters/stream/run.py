@@ -10,7 +10,7 @@ from pathlib import Path
 from zlib_ng.zlib_ng import crc32_combine
 
 from ckpt_doctor.converters.stream.schedule import Schedule
-from ckpt_doctor.converters.stream.tasks import Done, Sweep, Task, perform
+from ckpt_doctor.converters.stream.tasks import Done, Task
 from ckpt_doctor.converters.writers.base import OutputFile
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
@@ -34,7 +34,7 @@ def write_outputs(
     allow_lossy: bool = False,
     dask: str | None = None,
 ) -> Streamed:
-    """`folder` should be a stage: after an error it holds unfinished files."""
+    """Write the files into `folder`, which should be a stage: after an error it holds unfinished files."""
     paths = [(folder / output.name).absolute() for output in outputs]
     for output, path in zip(outputs, paths, strict=True):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,11 +52,13 @@ def write_outputs(
             if done.overflowed and not allow_lossy:
                 message = f"{done.overflowed[0]} has values too large for the new dtype, which would become infinite"
                 help = "choose --dtype bf16 or fp32, or accept that with --allow-lossy"
-                raise refusal(Code.OVERFLOW, _path_of(task), message, help)
+                raise refusal(Code.OVERFLOW, task.input_path, message, help)
             streamed.overflowed |= dict.fromkeys(done.overflowed)
             written += done.written
             if progress:
                 progress(written, schedule.total)
+    if written != schedule.total:  # What was skipped would read as zeros.
+        raise RuntimeError(f"{written:,} bytes of tensors were written where {schedule.total:,} were planned")
     for output, path in zip(outputs, paths, strict=True):
         output.finish(path)
     streamed.unchecked_bytes = schedule.unchecked
@@ -64,11 +66,17 @@ def write_outputs(
 
 
 def _locally(schedule: Schedule, jobs: int | None) -> Generator[tuple[Task, Done], None, None]:
-    # With more threads than cores, some spin on the output file's lock while its holder waits for a core.
-    jobs = jobs or (DEFAULT_JOBS if schedule.is_remote else min(DEFAULT_JOBS, max(2, os.cpu_count() or 1)))
+    jobs = jobs or _default_jobs(schedule)
     tasks, to_perform = tee(schedule.tasks(jobs))
-    with closing(in_threads(perform, to_perform, jobs)) as results:
+    with closing(in_threads(Task.perform, to_perform, jobs)) as results:
         yield from zip(tasks, results, strict=True)
+
+
+def _default_jobs(schedule: Schedule) -> int:
+    if schedule.is_remote:
+        return DEFAULT_JOBS
+    # With more threads than cores, some spin on the output file's lock while its holder waits for a core.
+    return min(DEFAULT_JOBS, max(2, os.cpu_count() or 1))
 
 
 def _on_cluster(schedule: Schedule, jobs: int | None, address: str) -> Generator[tuple[Task, Done], None, None]:
@@ -78,17 +86,11 @@ def _on_cluster(schedule: Schedule, jobs: int | None, address: str) -> Generator
 
 
 def _check_crcs(task: Task, done: Done, running: dict[Storage, int], schedule: Schedule) -> None:
-    stretches = task.stretches if isinstance(task, Sweep) else []
-    for (storage, start, stop, _, is_checked), crc in zip(stretches, done.crcs, strict=True):
-        if not is_checked:
-            continue
+    """Add a task's CRCs to those of each storage so far, and compare the ones that are now complete."""
+    for (storage, start, stop, _, _), crc in task.crcs_to_check(done):
         if start:
             crc = crc32_combine(running.pop(storage), crc, stop - start)
         if stop < storage.size:
             running[storage] = crc
         elif crc != storage.crc:
             raise storage.mismatch(crc, schedule.holder(storage))
-
-
-def _path_of(task: Task) -> str:
-    return (task.stretches[0] if isinstance(task, Sweep) else task.tensor.pieces[0]).storage.source.path

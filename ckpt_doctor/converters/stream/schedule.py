@@ -1,14 +1,16 @@
 """Turns placed tensors into tasks that read each file in order, in large requests."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from itertools import zip_longest
 from math import prod
 
 from ckpt_doctor.converters.stream.tasks import Copy, Stretch, Sweep, Task, Tile
 from ckpt_doctor.converters.writers.base import Placement
+from ckpt_doctor.core.io.sources import Zeros
 from ckpt_doctor.core.io.storages import Storage
-from ckpt_doctor.core.tensors.recipes import Box, Shape, Tensor
+from ckpt_doctor.core.tensors.geometry import as_runs, boxes_of, count_runs
+from ckpt_doctor.core.tensors.operations import crop
+from ckpt_doctor.core.tensors.recipes import Box, Run, Shape, Tensor
 
 TASK_BYTES = 16 << 20
 _TILE_BYTES = 6 << 20
@@ -17,9 +19,12 @@ _WRITE_COST = 32
 _STRETCHES_PER_TASK = 4096
 _GAP_WORTH_READING = 1 << 16
 _WIDEST_ITEM = 16
+_ROW_WORTH_COPYING = 1 << 18
 
 
 class Schedule:
+    """The work of filling the output files, sorted into plain copies by storage and tensors to rearrange."""
+
     def __init__(self, placements: Iterable[tuple[str, Placement]]) -> None:
         """Each placement comes with the path of its output file."""
         self.total = 0
@@ -36,27 +41,29 @@ class Schedule:
         name, tensor, offset = placement
         self.total += tensor.nbytes
         stored, dtype = tensor.stored, tensor.dtype
-        runs = tensor.runs()
-        for storage, first, length, start in runs or ():
-            begin = first * stored.size
-            copy = Copy(begin, begin + length * stored.size, target, offset + start * dtype.size, stored, dtype, name)
-            self._copies.setdefault(storage, []).append(copy)
+        runs = _plain_copies(tensor)
         if runs is None:
             self._tiled.append((target, placement))
-            for box in (piece for piece in tensor.pieces if isinstance(piece, Box)):
+            for box in boxes_of(tensor):
                 wanted = min(box.span, prod(box.shape)) * stored.size
                 self._tiled_bytes[box.storage] = self._tiled_bytes.get(box.storage, 0) + wanted
                 self._tiled_names[box.storage] = name
+            return
+        for storage, first, length, start in runs:
+            begin = first * stored.size
+            copy = Copy(begin, begin + length * stored.size, target, offset + start * dtype.size, stored, dtype, name)
+            self._copies.setdefault(storage, []).append(copy)
 
     @property
     def is_remote(self) -> bool:
         return any(storage.source.is_remote for storage in (*self._copies, *self._tiled_bytes))
 
     def holder(self, storage: Storage) -> str:
-        """A tensor that lies in the storage."""
+        """The name of a tensor that lies in the storage."""
         return self._copies[storage][0].name if storage in self._copies else self._tiled_names[storage]
 
     def tasks(self, files_at_once: int) -> Iterator[Task]:
+        """Give the sweeps, taking turns among `files_at_once` inputs, and then the tiles."""
         by_source: dict[object, list[Storage]] = {}
         for storage in self._copies:
             by_source.setdefault(storage.source, []).append(storage)
@@ -67,13 +74,14 @@ class Schedule:
         swept = set(self._copies)
         for target, placement in self._tiled:
             # Reading a storage in order for its CRC also brings it into the page cache for the tiles.
-            storages = [s for s in dict.fromkeys(p.storage for p in placement.tensor.pieces) if s not in swept]
-            swept.update(storages)
-            for storage in storages:
-                yield from self._sweeps([storage])
+            for box in boxes_of(placement.tensor):
+                if box.storage not in swept:
+                    swept.add(box.storage)
+                    yield from self._sweeps([box.storage])
             yield from _tiles(target, placement)
 
     def _sweeps(self, storages: list[Storage]) -> Iterator[Sweep]:
+        """Batch the stretches of one source's storages."""
         batch: list[Stretch] = []
         size = end = 0
         for storage in sorted(storages, key=lambda storage: storage.offset):
@@ -89,6 +97,7 @@ class Schedule:
             yield Sweep(batch)
 
     def _stretches(self, storage: Storage) -> Iterator[Stretch]:
+        """Cut what has to be read of a storage into stretches that fit a task."""
         copies = sorted(self._copies.get(storage, ()), key=lambda copy: copy.start)
         spans = _spans(copies)
         wanted = sum(stop - start for start, stop in spans) + self._tiled_bytes.get(storage, 0)
@@ -97,20 +106,37 @@ class Schedule:
         is_checked = bool(storage.crc) and not storage.lost and is_cheap
         if is_checked:
             spans = [(0, storage.size)]
-        else:
+        elif not isinstance(storage.source, Zeros):
             self.unchecked += wanted
         if storage.deflated_size is not None and spans:
             yield Stretch(storage, spans[0][0], spans[-1][1], copies, is_checked)  # It inflates only from its start.
             return
         waiting = copies[::-1]
         active: list[Copy] = []
-        for start, stop in (
-            (a, min(a + TASK_BYTES, end)) for begin, end in spans for a in range(begin, end, TASK_BYTES)
-        ):
-            active = [copy for copy in active if copy.stop > start]
-            while waiting and waiting[-1].start < stop:
-                active.append(waiting.pop())
-            yield Stretch(storage, start, stop, active, is_checked)
+        for begin, end in spans:
+            for start in range(begin, end, TASK_BYTES):
+                stop = min(start + TASK_BYTES, end)
+                active = [copy for copy in active if copy.stop > start]
+                while waiting and waiting[-1].start < stop:
+                    active.append(waiting.pop())
+                yield Stretch(storage, start, stop, active, is_checked)
+
+
+def _plain_copies(tensor: Tensor) -> list[Run] | None:
+    """Give a tensor as runs, or None if it takes tiles.
+
+    Boxes with long rows, such as the halves of fused experts, are copied row by row, which reads them only once.
+    """
+    runs = tensor.runs()
+    if runs is not None:
+        return runs
+    boxes = boxes_of(tensor)
+    if any(box.conj or box.neg for box in boxes):
+        return None
+    rows = sum(count_runs(box, tensor.shape) for box in boxes)
+    if tensor.numel * tensor.stored.size < rows * _ROW_WORTH_COPYING:
+        return None
+    return [run for box in boxes for run in as_runs(box, tensor.shape)]
 
 
 def _spans(copies: list[Copy]) -> list[tuple[int, int]]:
@@ -126,17 +152,18 @@ def _spans(copies: list[Copy]) -> list[tuple[int, int]]:
 
 def _tiles(target: str, placement: Placement) -> Iterator[Tile]:
     from ckpt_doctor.core.tensors.reading import regions
-    from ckpt_doctor.core.tensors.recipes import clip
 
     name, tensor, offset = placement
-    boxes = [piece for piece in tensor.pieces if isinstance(piece, Box)]
-    for region in regions(tensor.shape, _tile_shape(tensor, boxes[0])):
-        inside = [box for box in boxes if clip(box, region)]
-        yield Tile(replace(tensor, pieces=inside, attributes=None), region, target, offset, name)
+    for region in regions(tensor.shape, _tile_shape(tensor, boxes_of(tensor)[0])):
+        part = crop(tensor, region)
+        yield Tile(part, region, tensor.shape, target, offset, name)
 
 
 def _tile_shape(tensor: Tensor, box: Box) -> Shape:
-    """Keep long rows both as stored and as written: halve the other axes first, then the longer of those two."""
+    """Choose the extents of a tile, with long rows both as stored and as written.
+
+    The other axes are halved first, and then the longer of those two.
+    """
     extents = list(tensor.shape)
     last = len(extents) - 1
     rows = {last, *box.moving_axes[:1]}

@@ -2,20 +2,17 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from ckpt_doctor.core.io.sources import ReadAhead, Reader
+from ckpt_doctor.core.io.sources import ReadAhead, Reader, Zeros
 from ckpt_doctor.core.io.storages import BLOCK, Storage
 from ckpt_doctor.core.tensors.dtypes import DType
-from ckpt_doctor.core.tensors.recipes import Tensor, row_major
-
-if TYPE_CHECKING:
-    from ckpt_doctor.core.tensors.recipes import Region
+from ckpt_doctor.core.tensors.recipes import Region, Shape, Tensor, row_major
 
 ZIP_HEADER_ROOM = 1024
 _SMALL_WRITE = 1 << 16
@@ -44,58 +41,132 @@ class Stretch(NamedTuple):
     is_checked: bool
 
 
-class Sweep(NamedTuple):
-    """Neighbouring stretches of one source, in ascending order."""
-
-    stretches: list[Stretch]
-
-
-class Tile(NamedTuple):
-    """A region of a tensor whose items have to be rearranged. `offset` is that of the whole tensor."""
-
-    tensor: Tensor
-    region: "Region"
-    target: str
-    offset: int
-    name: str
-
-
-Task = Sweep | Tile
-
-
 @dataclass
 class Done:
+    """What performing a task gave."""
+
     written: int = 0
     crcs: list[int] = field(default_factory=list)
     """One for each stretch."""
     overflowed: list[str] = field(default_factory=list)
 
 
-def perform(task: Task) -> Done:
-    done = Done()
-    with _writing(done) as writer:
-        if isinstance(task, Sweep):
-            _sweep(task, writer, done)
-        else:
-            _tile(task, writer, done)
-    return done
+class Task(ABC):
+    @property
+    @abstractmethod
+    def targets(self) -> list[str]:
+        """The output files that it writes to."""
+
+    @property
+    @abstractmethod
+    def input_path(self) -> str:
+        """A file that it reads, for messages."""
+
+    @abstractmethod
+    def only_for(self, target: str) -> "Task":
+        """The same task, but writing to just this one of its targets."""
+
+    @abstractmethod
+    def crcs_to_check(self, done: Done) -> list[tuple[Stretch, int]]:
+        """Pair each stretch that a stored CRC vouches for with the CRC that it was found to have."""
+
+    @abstractmethod
+    def _write(self, writer: "_Writer", done: Done) -> None: ...
+
+    def perform(self) -> Done:
+        done = Done()
+        with closing(_Writer(done)) as writer:
+            self._write(writer, done)
+            writer.flush()
+        return done
 
 
-def _sweep(task: Sweep, writer: "_Writer", done: Done) -> None:
-    last = task.stretches[-1]
-    with last.storage.source.open() as opened:
-        reader: Reader = opened
-        if len(task.stretches) > 1:
-            start = task.stretches[0].storage.offset
-            end = min(last.storage.offset + ZIP_HEADER_ROOM + last.stop, opened.source.size)
-            if not task.stretches[0].start:
-                opened.expect(start, end - start)
-            reader = ReadAhead(opened, BLOCK, end)
-        for stretch in task.stretches:
-            done.crcs.append(_copy_stretch(stretch, reader, writer, done))
+@dataclass
+class Sweep(Task):
+    """Copies neighbouring stretches of one source, in ascending order."""
+
+    stretches: list[Stretch]
+
+    @property
+    def targets(self) -> list[str]:
+        return list(dict.fromkeys(copy.target for stretch in self.stretches for copy in stretch.copies))
+
+    @property
+    def input_path(self) -> str:
+        return self.stretches[0].storage.source.path
+
+    def only_for(self, target: str) -> "Sweep":
+        stretches = []
+        for stretch in self.stretches:
+            stretches.append(stretch._replace(copies=[copy for copy in stretch.copies if copy.target == target]))
+        return Sweep(stretches)
+
+    def crcs_to_check(self, done: Done) -> list[tuple[Stretch, int]]:
+        return [(stretch, crc) for stretch, crc in zip(self.stretches, done.crcs, strict=True) if stretch.is_checked]
+
+    def _write(self, writer: "_Writer", done: Done) -> None:
+        first, last = self.stretches[0], self.stretches[-1]
+        with last.storage.source.open() as opened:
+            reader: Reader = opened
+            if len(self.stretches) > 1:
+                end = min(last.storage.offset + ZIP_HEADER_ROOM + last.stop, opened.source.size)
+                if not first.start:
+                    opened.expect(first.storage.offset, end - first.storage.offset)
+                reader = ReadAhead(opened, BLOCK, end)
+            for stretch in self.stretches:
+                done.crcs.append(_copy_stretch(stretch, reader, writer, done))
+
+
+@dataclass
+class Tile(Task):
+    """Rearranges the items of one region of a tensor. `shape` and `offset` are those of the whole tensor."""
+
+    part: Tensor
+    region: Region
+    shape: Shape
+    target: str
+    offset: int
+    name: str
+
+    @property
+    def targets(self) -> list[str]:
+        return [self.target]
+
+    @property
+    def input_path(self) -> str:
+        sources = (piece.storage.source for piece in self.part.pieces)
+        return next((source.path for source in sources if not isinstance(source, Zeros)), Zeros.path)
+
+    def only_for(self, target: str) -> "Tile":
+        return self
+
+    def crcs_to_check(self, done: Done) -> list[tuple[Stretch, int]]:
+        return []  # It reads out of order, so a sweep checks its storages.
+
+    def _write(self, writer: "_Writer", done: Done) -> None:
+        from ckpt_doctor.core.tensors.reading import read_stored
+
+        part = self.part
+        items = read_stored(part, tuple(map(range, part.shape))).reshape(-1)
+        data = _cast_bytes(items, part.stored, part.dtype, self.name, done)
+        offsets = self._row_offsets()
+        length = len(data) // len(offsets)
+        for row, offset in enumerate(offsets):
+            writer.write(self.target, offset, data[row * length : (row + 1) * length])
+
+    def _row_offsets(self) -> list[int]:
+        """Where each contiguous row of the region starts in the output. A row spans the axes from the last cut one."""
+        last_cut = max((axis for axis, size in enumerate(self.shape) if len(self.region[axis]) < size), default=0)
+        offsets = [self.offset]
+        for axis, stride in enumerate(row_major(self.shape)):
+            indices = self.region[axis] if axis < last_cut else self.region[axis][:1]
+            steps = [index * stride * self.part.dtype.size for index in indices]
+            offsets = [offset + step for offset in offsets for step in steps]
+        return offsets
 
 
 def _copy_stretch(stretch: Stretch, reader: Reader, writer: "_Writer", done: Done) -> int:
+    """Read a stretch once, write each of its copies, and give its CRC."""
     storage, position, crc = stretch.storage, stretch.start, 0
     waiting = stretch.copies[::-1]
     active: list[Copy] = []
@@ -133,22 +204,6 @@ def _cast_bytes(items: Any, stored: DType, dtype: DType, name: str, done: Done) 
     if overflowed(items, result, stored, dtype):
         done.overflowed.append(name)
     return memoryview(result.view("u1").data)
-
-
-def _tile(task: Tile, writer: "_Writer", done: Done) -> None:
-    from ckpt_doctor.core.tensors.reading import read_stored
-
-    tensor, region = task.tensor, task.region
-    data = _cast_bytes(read_stored(tensor, region).reshape(-1), tensor.stored, tensor.dtype, task.name, done)
-    # The axes from the last partial one on are contiguous in the output.
-    partial = max((axis for axis, size in enumerate(tensor.shape) if len(region[axis]) < size), default=0)
-    offsets = [task.offset]
-    for axis, (indices, stride) in enumerate(zip(region, row_major(tensor.shape), strict=True)):
-        steps = [index * stride * tensor.dtype.size for index in (indices if axis < partial else indices[:1])]
-        offsets = [offset + step for offset in offsets for step in steps]
-    length = len(data) // len(offsets)
-    for row, offset in enumerate(offsets):
-        writer.write(task.target, offset, data[row * length : (row + 1) * length])
 
 
 class _Writer:
@@ -190,13 +245,3 @@ class _Writer:
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
             os.close(descriptor)
-
-
-@contextmanager
-def _writing(done: Done) -> Iterator[_Writer]:
-    writer = _Writer(done)
-    try:
-        yield writer
-        writer.flush()
-    finally:
-        writer.close()

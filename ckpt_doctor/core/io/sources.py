@@ -136,6 +136,22 @@ class InMemory(Source, Reader):
         return self._data[offset : offset + length]
 
 
+class Zeros(Source, Reader):
+    """Zero bytes that lie in no file, such as padding."""
+
+    path = "<zeros>"
+
+    def __init__(self, size: int) -> None:
+        self.size, self.source = size, self
+
+    def open(self) -> AbstractContextManager[Reader]:
+        return nullcontext(self)
+
+    def fill(self, buffer: memoryview, offset: int) -> None:
+        self.require(offset, len(buffer))
+        buffer[:] = bytes(len(buffer))
+
+
 class ReadAhead(Reader):
     """Serves small ascending reads from one larger request, which never goes past `end`."""
 
@@ -166,7 +182,7 @@ class Extent(NamedTuple):
 
 
 class Joined(Source):
-    """`path` is for messages."""
+    """Ranges of other sources, end to end. `path` is for messages."""
 
     def __init__(self, path: str, extents: Sequence[Extent]) -> None:
         self.path, self.extents = path, extents

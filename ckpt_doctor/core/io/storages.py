@@ -1,7 +1,7 @@
 """A range of a source that tensors are views on."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ckpt_doctor.core.codes import Code
@@ -28,6 +28,8 @@ class Storage:
     big_endian: bool = False
     lost: int = 0
     """How many of the last bytes are not in the file."""
+    key: str = ""
+    """What a torch pickle calls it."""
 
     @classmethod
     def holding(cls, data: bytes, path: str) -> "Storage":
@@ -96,6 +98,24 @@ class Storage:
 
     def read(self, reader: Reader, start: int = 0, stop: int | None = None) -> bytes:
         return b"".join(bytes(block) for block in self.blocks(reader, start, stop))
+
+    def computed_crc(self, consume: Callable[[memoryview], object] | None = None) -> int:
+        """Read all the bytes and give their CRC. `consume` is handed each block on the way."""
+        from zlib_ng.zlib_ng import crc32
+
+        crc = 0
+        with self.source.open() as reader:
+            for block in self.blocks(reader):
+                crc = crc32(block, crc)
+                if consume is not None:
+                    consume(block)
+        return crc
+
+    def verify(self, consume: Callable[[memoryview], object] | None = None) -> None:
+        """Read all the bytes as `computed_crc` does, and raise if the file records another CRC."""
+        crc = self.computed_crc(consume)
+        if self.crc and self.crc != crc:
+            raise self.mismatch(crc)
 
     def mismatch(self, crc: int, holding: str = "") -> CheckpointError:
         what = f"{self.name} ({holding})" if holding else self.name

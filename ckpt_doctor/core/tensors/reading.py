@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from zlib_ng.zlib_ng import crc32
 
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.limits import require_proportionate
 from ckpt_doctor.core.tensors.casting import cast
-from ckpt_doctor.core.tensors.recipes import Box, Region, Run, Shape, Tensor, clip, cut_runs, row_major
+from ckpt_doctor.core.tensors.operations import crop
+from ckpt_doctor.core.tensors.recipes import Box, Region, Run, Shape, Tensor
 from ckpt_doctor.core.tensors.strided import gather
 from ckpt_doctor.core.tensors.views import verbatim
 
@@ -28,6 +28,7 @@ def bands(shape: Shape) -> Iterator[Region]:
 
 
 def regions(shape: Shape, extents: Shape) -> Iterator[Region]:
+    """Cover the shape with regions of at most `extents`, in row-major order."""
     if 0 in shape:
         return
     for corner in product(*(range(0, size, extent) for size, extent in zip(shape, extents, strict=True))):
@@ -50,34 +51,27 @@ def read_region(tensor: Tensor, region: Region) -> NDArray[Any]:
 
 
 def read_stored(tensor: Tensor, region: Region) -> NDArray[Any]:
-    """Opaque items, not cast. A tensor made of runs can only be read by regions that `bands` gives."""
-    values = np.empty(tuple(map(len, region)), tensor.stored.opaque)
-    if values.size:
-        start = sum(axis.start * stride for axis, stride in zip(region, row_major(tensor.shape), strict=True))
-        for run in cut_runs((p for p in tensor.pieces if isinstance(p, Run)), start, start + values.size):
-            whole = Box(run.storage, run.offset, (run.length,), (1,), (0,))
-            gather(whole, tensor.stored, values.reshape(-1)[run.start : run.start + run.length])
-        for piece in tensor.pieces:
-            if isinstance(piece, Box) and (part := clip(piece, region)):
-                corner = (origin - axis.start for origin, axis in zip(part.origin, region, strict=True))
-                place = tuple(slice(a, a + size) for a, size in zip(corner, part.shape, strict=True))
-                gather(part, tensor.stored, values[(*place, ...)])  # type: ignore[arg-type]
+    """Read a region as opaque items, not cast."""
+    part = crop(tensor, region)
+    values = np.empty(part.shape, tensor.stored.opaque)
+    if not values.size:
+        return values
+    for piece in part.pieces:
+        if isinstance(piece, Run):
+            if piece.length:
+                flat = Box(piece.storage, piece.offset, (piece.length,), (1,), (0,))
+                gather(flat, tensor.stored, values.reshape(-1)[piece.start : piece.start + piece.length])
+        elif 0 not in piece.shape:
+            place = tuple(slice(start, start + size) for start, size in zip(piece.origin, piece.shape, strict=True))
+            gather(piece, tensor.stored, values[(*place, ...)])  # type: ignore[arg-type]
     return values
 
 
-def checked_blocks(storage: Storage) -> Iterator[memoryview]:
-    """All of a storage, as `Storage.blocks` gives it. A wrong CRC raises after the last block."""
-    crc = 0
-    with storage.source.open() as reader:
-        for block in storage.blocks(reader):
-            crc = crc32(block, crc)
-            yield block
-    if storage.crc and storage.crc != crc:
-        raise storage.mismatch(crc)
-
-
 class CheckedReader:
-    """A CRC covers a whole storage, so the first tensor read from one pays for reading all of it."""
+    """Reads tensors and checks their CRCs.
+
+    A CRC covers a whole storage, so the first tensor read from one pays for reading all of it.
+    """
 
     def __init__(self) -> None:
         self._checked: set[Storage] = set()
@@ -86,20 +80,28 @@ class CheckedReader:
         """The values, in new memory."""
         _require_proportionate(tensor)
         if (storage := verbatim(tensor)) is not None:
-            data, done = np.empty(storage.size, np.uint8), 0
-            for block in checked_blocks(storage):
-                data[done : done + len(block)] = block
-                done += len(block)
-            return np.ndarray(tensor.shape, tensor.dtype.numpy, data)
+            return np.ndarray(tensor.shape, tensor.dtype.numpy, _verified_bytes(storage))
         for piece in tensor.pieces:
             storage = piece.storage
             # Downloading a rank's whole partition for one bias would defeat reading by ranges.
             is_cheap = not storage.source.is_remote or 2 * piece.span * tensor.stored.size >= storage.size
             if storage.crc and is_cheap and storage not in self._checked:
-                for _ in checked_blocks(storage):
-                    pass
+                storage.verify()
                 self._checked.add(storage)
         return read_array(tensor)
+
+
+def _verified_bytes(storage: Storage) -> NDArray[np.uint8]:
+    data = np.empty(storage.size, np.uint8)
+    done = 0
+
+    def keep(block: memoryview) -> None:
+        nonlocal done
+        data[done : done + len(block)] = block
+        done += len(block)
+
+    storage.verify(keep)
+    return data
 
 
 def _require_proportionate(tensor: Tensor) -> None:

@@ -1,11 +1,14 @@
 """A tensor as a recipe of byte ranges. No data is held here."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import prod
+from operator import attrgetter, mul
 from typing import Any, NamedTuple
 
 from ckpt_doctor.core.io.storages import Storage
+from ckpt_doctor.core.tensors.coverage import Chunk, coverage_fault
 from ckpt_doctor.core.tensors.dtypes import DType
 
 Shape = tuple[int, ...]
@@ -46,30 +49,83 @@ class Box(NamedTuple):
 
     @property
     def moving_axes(self) -> list[int]:
-        """Those along which the view moves through the storage, the smallest stride first."""
+        """The axes along which the view moves through the storage, the smallest stride first."""
         axes = (axis for axis, size in enumerate(self.shape) if size > 1 and self.strides[axis])
         return sorted(axes, key=self.strides.__getitem__)
 
-    def as_run(self, whole: Shape) -> Run | None:
-        """The same piece as one run, if it is contiguous both in the storage and in a tensor of shape `whole`."""
-        if self.conj or self.neg:
-            return None
+    def row(self, whole: Shape, step: int = 1) -> tuple[int, int]:
+        """Find the last axes that are contiguous in a tensor of shape `whole`, with items `step` apart in the storage.
+
+        Gives how many axes come before them, and how many items they hold.
+        """
         length = whole_stride = 1
-        start = 0
         for axis in range(len(whole) - 1, -1, -1):
             size = self.shape[axis]
-            if size != 1 and not self.strides[axis] == length == whole_stride:
-                return None
-            start += self.origin[axis] * whole_stride
+            if size != 1 and (length != whole_stride or self.strides[axis] != length * step):
+                return axis + 1, length
             length *= size
             whole_stride *= whole[axis]
+        return 0, length
+
+    def as_run(self, whole: Shape) -> Run | None:
+        """The same piece as one run, if it is contiguous both in the storage and in a tensor of shape `whole`."""
+        outer, length = self.row(whole)
+        if outer or self.conj or self.neg:
+            return None
+        start = sum(map(mul, self.origin, row_major(whole))) if any(self.origin) else 0
         return Run(self.storage, self.offset, length, start)
 
 
 Piece = Run | Box
 
 
+class LazyPieces(Sequence[Piece]):
+    """Pieces that cost reads to find. They are built, and held against the shape, when they are first used."""
+
+    def __init__(self, shape: Shape, build: Callable[[], Sequence[Piece]]) -> None:
+        self.shape, self._build = shape, build
+
+    @cached_property
+    def built(self) -> Sequence[Piece]:
+        pieces = self._build()
+        _require_exact_cover(self.shape, pieces)
+        return pieces
+
+    def __len__(self) -> int:
+        return len(self.built)
+
+    def __iter__(self) -> Iterator[Piece]:
+        return iter(self.built)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.built[index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self.built),)  # A worker on another node gets the pieces, not the way to find them.
+
+
+def _require_exact_cover(shape: Shape, pieces: Sequence[Piece]) -> None:
+    """Raise `ValueError` unless each item lies in exactly one piece. A gap would be written as zeros."""
+    boxes = []
+    end = 0
+    for piece in pieces:
+        if isinstance(piece, Box):
+            boxes.append(Chunk(piece.origin, piece.shape))
+        elif piece.start != end or piece.length < 0:
+            raise ValueError(f"a tensor has a run of {piece.length} items at {piece.start} where item {end} is next")
+        else:
+            end += piece.length
+    if not boxes:
+        if end != prod(shape):
+            raise ValueError(f"a tensor of shape {list(shape)} has runs of {end:,} items in all")
+    elif len(boxes) < len(pieces):
+        raise ValueError("a tensor has both runs and boxes")
+    elif fault := coverage_fault(shape, boxes):
+        raise ValueError(f"a tensor {fault.text}")
+
+
 def row_major(shape: Shape) -> Shape:
+    """The strides of a contiguous tensor."""
     strides, stride = [], 1
     for size in reversed(shape):
         strides.append(stride)
@@ -98,14 +154,30 @@ class _Described:
 
 @dataclass(eq=False, slots=True)
 class Tensor(_Described):
-    """A dense tensor. Its pieces are all runs, in order, or all boxes; one from a torch file is a single box."""
+    """A dense tensor. Its pieces are all runs, in order, or all boxes; one from a torch file is a single box.
+
+    The pieces must cover it exactly, or making it raises `ValueError`.
+    """
 
     pieces: Sequence[Piece]
     stored: DType
     """What the pieces hold and count in. Reading casts it to `dtype`."""
 
+    def __post_init__(self) -> None:
+        pieces = self.pieces
+        if type(pieces) in (tuple, list):
+            # Nearly every tensor of a scan is one whole box, which is quickly seen.
+            only = pieces[0] if len(pieces) == 1 else None
+            if type(only) is Box and only.shape == self.shape and not any(only.origin):
+                return
+            if pieces != ():  # TEMPORARY: saved_state/storages.py declares tensors so.
+                _require_exact_cover(self.shape, pieces)
+        elif not (isinstance(pieces, LazyPieces) and pieces.shape == self.shape):
+            self.pieces = LazyPieces(self.shape, lambda: list(pieces))
+
     @classmethod
     def filling(cls, storage: Storage, dtype: DType, shape: Shape, offset: int = 0) -> "Tensor":
+        """Make the tensor whose items lie in a storage in row-major order, from item `offset` on."""
         return cls(dtype, shape, (Box(storage, offset, shape, row_major(shape), (0,) * len(shape)),), dtype)
 
     def cast(self, dtype: DType) -> "Tensor":
@@ -113,30 +185,44 @@ class Tensor(_Described):
 
     @property
     def identity(self) -> Hashable:
-        """Equal for true ties, and not for neighbours in one flat buffer."""
+        """A key that is equal for true ties, and not for neighbours in one flat buffer."""
         is_one_view = type(self.pieces) in (tuple, list) and len(self.pieces) == 1  # Lazy pieces stay unread.
         return self.dtype, self.shape, self.pieces[0] if is_one_view else id(self.pieces)
 
     @property
     def is_whole(self) -> bool:
         """Whether all its bytes are in the file."""
-        size = self.stored.size
-        return all(
-            not p.storage.lost or not p.span or (p.offset + p.span) * size <= p.storage.size - p.storage.lost
-            for p in self.pieces
-        )
+        for piece in self.pieces:
+            storage = piece.storage
+            if not (storage.lost and piece.span):
+                continue
+            if (piece.offset + piece.span) * self.stored.size > storage.size - storage.lost:
+                return False
+        return True
+
+    @property
+    def is_made_of_runs(self) -> bool:
+        return not self.pieces or isinstance(self.pieces[0], Run)
 
     def runs(self) -> list[Run] | None:
-        """The tensor as plain copies, or None if items have to be rearranged or negated."""
-        runs = []
-        for piece in self.pieces:
-            if isinstance(piece, Run):
-                runs.append(piece)
-            elif 0 not in piece.shape:
-                if (run := piece.as_run(self.shape)) is None:
-                    return None
-                runs.append(run)
-        return runs
+        """The tensor as plain copies in order, or None if items have to be rearranged or negated."""
+        return runs_of(self.pieces, self.shape)
+
+
+def runs_of(pieces: Iterable[Piece], shape: Shape) -> list[Run] | None:
+    """Give each piece of a tensor of `shape` as one run, in order, or None if a piece is no plain copy."""
+    runs = []
+    for piece in pieces:
+        if isinstance(piece, Run):
+            runs.append(piece)
+        elif 0 not in piece.shape:
+            run = piece.as_run(shape)
+            if run is None:
+                return None
+            runs.append(run)
+    if len(runs) > 1:
+        runs.sort(key=attrgetter("start"))
+    return runs
 
 
 @dataclass(eq=False, slots=True)
@@ -154,11 +240,12 @@ AnyTensor = Tensor | SpecialTensor
 
 def cut_runs(runs: Iterable[Run], start: int, stop: int, to: int = 0) -> list[Run]:
     """The parts of `runs` that hold items `start` to `stop`, moved so that `start` lands on `to`."""
-    return [
-        Run(run.storage, run.offset + begin - run.start, end - begin, begin - start + to)
-        for run in runs
-        if (begin := max(start, run.start)) < (end := min(stop, run.start + run.length))
-    ]
+    parts = []
+    for run in runs:
+        begin, end = max(start, run.start), min(stop, run.start + run.length)
+        if begin < end:
+            parts.append(Run(run.storage, run.offset + begin - run.start, end - begin, begin - start + to))
+    return parts
 
 
 def clip(box: Box, region: Region) -> Box | None:
@@ -182,6 +269,7 @@ class RawStorage(NamedTuple):
 
 
 def is_shape(value: Any) -> bool:
+    """Whether a value from a file is a sequence of sizes that torch and numpy can hold."""
     if not isinstance(value, (tuple, list)) or len(value) > MOST_DIMENSIONS:
         return False
     for size in value:

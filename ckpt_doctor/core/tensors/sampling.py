@@ -15,7 +15,7 @@ def peek(tensor: Tensor, start: int, count: int) -> list[Number] | None:
     if runs is None or not tensor.is_whole or not (dtype.struct or dtype == BFLOAT16):
         return None
     numbers: list[Number] = []
-    for run in sorted(cut_runs(runs, start, start + count), key=lambda run: run.start):
+    for run in cut_runs(runs, start, start + count):
         with run.storage.source.open() as reader:
             data = run.storage.read(reader, run.offset * dtype.size, (run.offset + run.length) * dtype.size)
         numbers += _unpack(data, dtype, ">" if run.storage.big_endian else "<")

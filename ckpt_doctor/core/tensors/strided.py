@@ -22,7 +22,7 @@ _CACHE_LINE = 64
 
 
 def gather(box: Box, dtype: DType, into: NDArray[Any]) -> None:
-    """`into` has the box's shape, and items of the dtype's size."""
+    """Read a box into an array that has its shape, and items of the dtype's size."""
     size, stop = dtype.size, (box.offset + box.span) * dtype.size
     box.storage.require(stop)
     is_scattered = (box.span - into.size) * size > _GAP_WORTH_READING
@@ -39,7 +39,7 @@ def gather(box: Box, dtype: DType, into: NDArray[Any]) -> None:
 
 
 def _slabs(box: Box, into: NDArray[Any]) -> Iterator[tuple[Box, NDArray[Any]]]:
-    """Parts that fit the processor's cache, in the order of the storage."""
+    """Cut a box into parts that fit the processor's cache, in the order of the storage."""
     row_items, outer = _rows(box, into.itemsize)
     held = row_items * prod(box.shape[axis] for axis in outer) * into.itemsize
     if held <= BLOCK:
@@ -53,7 +53,7 @@ def _slabs(box: Box, into: NDArray[Any]) -> Iterator[tuple[Box, NDArray[Any]]]:
 
 
 def _rows(box: Box, size: int) -> tuple[int, list[int]]:
-    """The axes with small strides are read as one row, gaps included. Gives its items, and the other axes."""
+    """Choose the axes with small strides to be read as one row, gaps included. Gives its items, and the other axes."""
     row_items = 1
     outer: list[int] = []
     for axis in box.moving_axes:
@@ -65,6 +65,7 @@ def _rows(box: Box, size: int) -> tuple[int, list[int]]:
 
 
 def _read(box: Box, dtype: DType, reader: Reader, begin: int, item: Any) -> NDArray[Any]:
+    """Read the rows that a box touches, and give a view on them in the box's shape."""
     size = dtype.size
     row_items, outer = _rows(box, size)
     starts = [begin + box.offset * size]
@@ -82,7 +83,9 @@ def _read(box: Box, dtype: DType, reader: Reader, begin: int, item: Any) -> NDAr
         strides[axis] = stride * row_bytes
     values = as_strided(rows.view(item), box.shape, strides, writeable=False)
     axes = box.moving_axes
-    return _padded(values, axes[0]) if axes[1:] and strides[-1] % (4 * _CACHE_LINE) == 0 < strides[-1] else values
+    if len(axes) > 1 and strides[-1] > 0 and strides[-1] % (4 * _CACHE_LINE) == 0:
+        return _padded(values, axes[0])
+    return values
 
 
 def _padded(values: NDArray[Any], axis: int) -> NDArray[Any]:
@@ -104,8 +107,11 @@ def _apply_signs(box: Box, dtype: DType, values: NDArray[Any]) -> None:
     if not dtype.has_numbers or dtype.name == "bool":
         message = f"a {dtype} tensor is marked as negated or conjugated"
         raise refusal(Code.UNSUPPORTED_TENSOR, box.storage.source.path, message, "save it again after resolve_neg()")
-    numbers = values.view(dtype.numpy)
+    # numpy 2.4 negates the wrong items of some strided arrays, so work on contiguous ones.
+    items = np.ascontiguousarray(values)
+    numbers = items.view(dtype.numpy)
     if box.conj and dtype.is_complex:
         np.conjugate(numbers, out=numbers)
     if box.neg:
         np.negative(numbers, out=numbers)
+    values[...] = items.reshape(values.shape)

@@ -20,13 +20,14 @@ class View(NamedTuple):
 
     @property
     def key(self) -> Hashable:
-        """Equal for views on one buffer."""
+        """A key that is equal for views on one buffer."""
         return self.buffer.identity
 
 
 def view_of(tensor: Tensor) -> View:
-    """A tensor that is cast, or joined from several pieces, is its own buffer."""
-    if len(tensor.pieces) == 1 and tensor.dtype == tensor.stored and isinstance(box := tensor.pieces[0], Box):
+    """Find the buffer that a tensor lies in. One that is cast, or is not a single box, is its own buffer."""
+    box = tensor.pieces[0] if len(tensor.pieces) == 1 else None
+    if isinstance(box, Box) and tensor.dtype == tensor.stored:
         if box.span:
             box.storage.require((box.offset + box.span) * tensor.dtype.size)
         return View(whole_storage(box.storage, tensor.dtype), box.offset, box.strides, box.conj, box.neg)
@@ -34,7 +35,10 @@ def view_of(tensor: Tensor) -> View:
 
 
 def buffer_of(raw: RawStorage) -> Tensor:
-    """The part that an old storage view covers is a buffer of its own, since torch has no such views any more."""
+    """Give a storage's bytes as a tensor.
+
+    The part that an old storage view covers is a buffer of its own, since torch has no such views any more.
+    """
     if raw.length * raw.dtype.size == raw.storage.size and not raw.storage.lost:
         return whole_storage(raw.storage, raw.dtype)
     return Tensor.filling(raw.storage, raw.dtype, (raw.length,), raw.offset)

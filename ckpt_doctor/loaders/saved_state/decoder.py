@@ -98,9 +98,9 @@ class TreeDecoder:
             return []
         if "base64" in entry:
             return b64decode(entry["base64"], validate=True)
-        from ckpt_doctor.core.tensors.reading import checked_blocks  # A scan must not pay for numpy.
-
-        return b"".join(map(bytes, checked_blocks(self._storages[entry["storage"]])))
+        data = bytearray()
+        self._storages[entry["storage"]].verify(data.extend)
+        return bytes(data)
 
     def _tuple(self, number: int) -> Descent[None]:
         entry = self._objects[number]

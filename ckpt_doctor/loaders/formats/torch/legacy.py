@@ -38,6 +38,11 @@ def load_pickled(reader: Reader, *, is_nested: bool = False) -> File:
     return file
 
 
+def main_pickle(file: File) -> Pickle:
+    """The pickle that holds the saved object. In the legacy format three others come before it."""
+    return file.pickles[3 if file.format == "torch-legacy" else 0]
+
+
 def storage_from_bytes(path: str, data: bytes) -> Value:
     """What `torch.storage._load_from_bytes` would return."""
     inner = load_pickled(InMemory(path, data), is_nested=True)
@@ -97,7 +102,7 @@ def _read_legacy(file: File, reader: Reader, stream: PickleStream, is_nested: bo
                 raise corrupt(file.path, f"the storage at byte {position:,} has another length than the pickle says")
         position += _COUNT_SIZE + length
         lost = min(length, max(0, position - size))
-        storages[key] = Storage(file.source, position - length, length, f"storage {key}", lost=lost)
+        storages[key] = Storage(file.source, position - length, length, f"storage {key}", lost=lost, key=key)
     if position > size:
         message = f"the file has {size:,} bytes, but its pickle describes {position:,}"
         help = Help("copy it again, or see what survives", command("repair", file.path))

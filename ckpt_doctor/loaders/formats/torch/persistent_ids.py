@@ -31,7 +31,7 @@ def _dtype_of(module: str, name: str) -> DType | None:
 
 
 def parse_storage_id(node: Node, path: str) -> StorageId | None:
-    """None for the id that the legacy format writes for a module's class."""
+    """Read a persistent id. Gives None for the one that the legacy format writes for a module's class."""
     if type(node) is tuple and len(node) in (5, 6) and node[0] == "storage":
         _, kind, key, _, length = node[:5]
         if type(kind) is Global and isinstance(key, str) and type(length) is int and 0 <= length < 1 << 63:
@@ -64,18 +64,24 @@ class TorchPickle:
     def of(cls, pickle: Pickle, path: str) -> "TorchPickle":
         described = cls(pickle, {}, {}, pickle.fault)
         try:
-            for node in () if pickle.fault else pickle.persistent_ids:
-                if (found := parse_storage_id(node.value, path)) is not None:
-                    size = found.length * found.dtype.size
-                    described.item_sizes.setdefault(found.key, found.dtype.size)
-                    if described.sizes.setdefault(found.key, size) != size:
-                        raise corrupt(path, f"the pickle gives the storage {found.key} two sizes")
+            if not pickle.fault:
+                described._measure_storages(path)
         except CheckpointError as failure:
             described.fault = failure.finding
         return described
 
+    def _measure_storages(self, path: str) -> None:
+        for node in self.pickle.persistent_ids:
+            found = parse_storage_id(node.value, path)
+            if found is None:
+                continue
+            size = found.length * found.dtype.size
+            self.item_sizes.setdefault(found.key, found.dtype.size)
+            if self.sizes.setdefault(found.key, size) != size:
+                raise corrupt(path, f"the pickle gives the storage {found.key} two sizes")
+
     def bind(self, path: str, storage: Callable[[str], Storage], load_bytes: LoadBytes | None) -> Callable[[], Value]:
-        """A lazy root. The first binding builds it at once, so that `fault` covers malformed tensors too."""
+        """Give a lazy root. The first binding builds it at once, so that `fault` covers malformed tensors too."""
 
         def resolve(node: Node) -> Value:
             found = parse_storage_id(node, path)

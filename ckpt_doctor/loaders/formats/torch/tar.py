@@ -89,7 +89,9 @@ def _read_storages(file: File, stream: PickleStream, objects: dict[int, Value]) 
             case _:
                 raise corrupt(file.path, "a storage's description is malformed")
     views = _next(file, stream)
-    for row in views if type(views) is list else [None]:
+    if type(views) is not list:
+        raise corrupt(file.path, "a storage view is malformed")
+    for row in views:
         match row:
             case (int(key), int(of), int(offset), int(length)) if (
                 of in objects and 0 <= offset <= offset + length <= objects[of].length

@@ -71,6 +71,7 @@ class _Archive:
             self.file.findings.append(self._cut_short(main))
 
     def _take_members(self, listing: dict[str, Member]) -> None:
+        """Keep the members of the one folder that holds the checkpoint, by their names inside it."""
         names = [name for name in listing if not name.startswith("__MACOSX/")]
         pickles = [name for name in names if name.lower().rpartition("/")[2] == "data.pkl"]
         if not pickles:
@@ -102,6 +103,7 @@ class _Archive:
         return refusal(Code.NOT_A_CHECKPOINT, self._path, message, "if a checkpoint is inside, unzip it first")
 
     def _walk(self) -> dict[str, Member]:
+        """Find the members of a zip without a directory. Their lengths come from the pickle."""
         sizes: dict[str, int] = {}
 
         def length_of(name: str, data: int) -> int | None:
@@ -130,6 +132,7 @@ class _Archive:
             storage = Storage(self.file.source, member.header_offset, member.size, name, member.crc, True)
             storage.deflated_size = member.stored_size if member.method == DEFLATED else None
             storage.big_endian, storage.lost = self._big_endian, member.lost
+            storage.key = name.partition("/")[2]
             self._storages[name] = storage
         return storage
 
@@ -154,6 +157,7 @@ class _Archive:
         return self._cache[data]
 
     def _bind(self, described: TorchPickle, folder: str) -> Callable[[], Value]:
+        """Hold the pickle's storages against the members of `folder`, and give its lazy root."""
         for key, size in described.sizes.items():
             member = self._members.get(f"{folder}/{key.lower()}")
             if member is None and self._walked_to is None:
@@ -175,7 +179,10 @@ class _Archive:
         return get_root
 
     def _is_unwritten(self, names: list[str]) -> bool:
-        """`skip_data` leaves holes without a CRC, beside a pickle that has one. They may have been filled since."""
+        """Whether the storages are the holes that `skip_data` leaves: no CRC, beside a pickle that has one.
+
+        They may have been filled since, so a few are sampled.
+        """
         large = [name for name in names if self._members[name.lower()].size > _SAMPLE_BYTES]
         if not large or not self._members["data.pkl"].crc or any(self._members[name.lower()].crc for name in large):
             return False
