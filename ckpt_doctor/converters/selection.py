@@ -135,7 +135,7 @@ def require_data(selected: Selected, path: str) -> None:
     special = {name: tensor for name, tensor in selected.tensors.items() if isinstance(tensor, SpecialTensor)}
     unsaved = [name for name, tensor in special.items() if tensor.kind == "unsaved"]
     if unsaved:
-        message = f"it has no values for {listed(unsaved, 8)}: ZeRO-3 saves only what is trained or frozen"
+        message = f"it has no values for {listed(unsaved, 8)}: ZeRO-3 did not save them, and scan says why"
         help = "leave them out with --exclude, and take them from the base model"
         raise refusal(Code.HOLLOW_WEIGHTS, path, message, help)
 
