@@ -7,6 +7,7 @@ from ckpt_doctor.converters.writers.base import Placement
 from ckpt_doctor.converters.writers.safetensors import SafetensorsFile
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.tensors.dtypes import FLOAT4_PAIR, UINT8, DType
+from ckpt_doctor.core.tensors.operations import zeros
 from ckpt_doctor.core.tensors.recipes import Run, Shape, Tensor
 from ckpt_doctor.core.tensors.views import verbatim
 
@@ -51,7 +52,7 @@ class StateStorages:
         if buffer.identity not in self._numbers:
             self._numbers[buffer.identity] = len(self.entries), buffer
             storage = verbatim(buffer)
-            parts = list(self._parts(buffer, storage, label, Tensor(dtype, shape, (), dtype))) if buffer.nbytes else []
+            parts = list(self._parts(buffer, storage, label, zeros(dtype, shape))) if buffer.nbytes else []
             self.entries.append({"name": label, "crc32": storage.crc if storage else 0, "parts": parts})
         return self._numbers[buffer.identity][0]
 
@@ -95,7 +96,7 @@ class StateStorages:
         if not dtype.safetensors or dtype == FLOAT4_PAIR or buffer.nbytes % dtype.size:
             dtype = UINT8
         shape = user.shape if user.numel * dtype.size == buffer.nbytes else (buffer.nbytes // dtype.size,)
-        self._declared[name], self._contents[name] = Tensor(dtype, shape, (), dtype), buffer
+        self._declared[name], self._contents[name] = zeros(dtype, shape), buffer
 
 
 def _part(where: str, name: str, start: int, length: int) -> dict[str, Any]:
