@@ -24,11 +24,9 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, corrupt, error, warning
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.text import counted, listed, quote
-from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.pickles.nodes import Global, Pickle
 
-_NO_PICKLE = ("safetensors", "shard-index", "trainer-state")
-DCP_FORMATS = ("dcp-metadata", "dcp-data")
 _UNNOTICED_BY_TORCH = (Code.CHECKSUM_MISMATCH,)
 _NOT_READ_TO_THE_END = (Code.OVER_LIMIT, Code.UNDETERMINED)
 
@@ -36,7 +34,7 @@ _NOT_READ_TO_THE_END = (Code.OVER_LIMIT, Code.UNDETERMINED)
 class PickleFacts:
     """What follows from a file's pickles alone. Rank files that repeat a pickle share one."""
 
-    def __init__(self, format: str, pickles: tuple[Pickle, ...], release: Release) -> None:
+    def __init__(self, format: FileFormat, pickles: tuple[Pickle, ...], release: Release) -> None:
         self.format, self.pickles, self.release = format, pickles, release
 
     @cached_property
@@ -49,7 +47,7 @@ class PickleFacts:
         assessment = Assessment(self.pickles, self.release)
         for name, use in assessment.uses.items():
             # These are classes of the archive's own code, which Python never imports.
-            is_own_class = self.format == "torchscript" and name.module.partition(".")[0] == "__torch__"
+            is_own_class = self.format is FileFormat.TORCHSCRIPT and name.module.partition(".")[0] == "__torch__"
             if is_own_class and use.risk is Risk.UNKNOWN:
                 use.risk = Risk.KNOWN
         return assessment
@@ -94,7 +92,7 @@ class Judge:
 
     def __init__(self, release: Release, trust: Sequence[str] = ()) -> None:
         self.release, self._trust = release, trust
-        self._facts: dict[tuple[str, tuple[Pickle, ...]], PickleFacts] = {}
+        self._facts: dict[tuple[FileFormat, tuple[Pickle, ...]], PickleFacts] = {}
 
     def judge(self, file: File) -> tuple[FileReport, list[Finding]]:
         facts, verdict = self.facts(file), self.verdict(file)
@@ -103,7 +101,7 @@ class Judge:
         return report, [*self.risk_findings(file), *self.verdict_findings(file, verdict)]
 
     def facts(self, file: File) -> PickleFacts:
-        key = file.format, tuple(file.pickles)
+        key = FileFormat(file.format), tuple(file.pickles)
         if key not in self._facts:
             self._facts[key] = PickleFacts(*key, self.release)
         return self._facts[key]
@@ -113,15 +111,15 @@ class Judge:
         faults = {finding.code for finding in file.errors}.difference(_UNNOTICED_BY_TORCH)
         if faults:
             return Verdict(UNDETERMINED if faults.issubset(_NOT_READ_TO_THE_END) else UNREADABLE)
-        if file.format in _NO_PICKLE:
+        facts = self.facts(file)
+        if not facts.format.is_pickled:
             return Verdict(LOADS)
-        if file.format in DCP_FORMATS:
+        if facts.format.is_distributed:
             return Verdict(NEEDS_REWRITE)
         if file.torch_refuses:
             return Verdict(NEEDS_REWRITE, file.torch_refuses)
         if self.release.goes_by_safetensors_suffix and file.source.name.endswith(".safetensors"):
             return Verdict(NEEDS_REWRITE, "it is a pickle, but torch goes by its suffix and reads it as safetensors")
-        facts = self.facts(file)
         if self.release.validates_sparse_indices and SPARSE in facts.demands.names and has_stray_indices(file):
             return Verdict(UNREADABLE, "a sparse tensor has indices outside its shape")
         return facts.verdict

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ckpt_doctor.analyzer.safety.aliases import importable
 from ckpt_doctor.analyzer.safety.calls import GETATTR, LOAD_FROM_BYTES, outermost
-from ckpt_doctor.analyzer.safety.judge import DCP_FORMATS, Judge, PickleFacts, rewrite_help
+from ckpt_doctor.analyzer.safety.judge import Judge, PickleFacts, rewrite_help
 from ckpt_doctor.analyzer.safety.releases import Release
 from ckpt_doctor.analyzer.safety.risk.assessment import Lookup, Risk
 from ckpt_doctor.analyzer.safety.risk.known import known
@@ -153,7 +153,7 @@ def shortfalls(file: File, entries: Entries, judge: Judge) -> Iterator[Finding]:
     """The findings that say why the code does not make this file load."""
     verdict = judge.verdict(file)
     yield from judge.risk_findings(file)
-    if file.format in DCP_FORMATS and not file.errors:
+    if judge.facts(file).format.is_distributed and not file.errors:
         message = "it is part of a distributed checkpoint, which torch.load does not open"
         yield error(
             Code.NOT_ALLOWLISTED, file.path, message, Help("join it", command("convert", file.path, "--to", "torch"))

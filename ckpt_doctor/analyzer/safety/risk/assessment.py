@@ -25,6 +25,7 @@ from ckpt_doctor.analyzer.safety.risk.known import known
 from ckpt_doctor.analyzer.safety.risk.locations import find_places
 from ckpt_doctor.core.io.sources import InMemory
 from ckpt_doctor.loaders.formats.detection import HEAD_SIZE, FileCache, starts_like_a_checkpoint
+from ckpt_doctor.loaders.formats.file import FileFormat
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, Pickle
 
 _BYTES_IO = Global("_io", "BytesIO")
@@ -198,7 +199,7 @@ class Assessment:
         has_calls = inner is not None and any(pickle.calls for pickle in inner.pickles)
         if not (is_loaded or has_calls or starts_like_a_checkpoint(data[:HEAD_SIZE])):
             return
-        if inner is None or inner.errors or inner.format == "torchscript":
+        if inner is None or inner.errors or inner.format == FileFormat.TORCHSCRIPT:
             self._blame(carrier, Risk.DANGEROUS, "it carries a pickle that cannot be examined")
         for name, use in Assessment(inner.pickles if inner else (), self._release, is_nested=True).uses.items():
             if use.risk:

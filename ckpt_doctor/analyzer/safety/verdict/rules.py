@@ -10,6 +10,7 @@ from ckpt_doctor.analyzer.safety.aliases import is_python2_spelling
 from ckpt_doctor.analyzer.safety.calls import ORDERED_DICT, TENSOR
 from ckpt_doctor.analyzer.safety.releases import RELEASES, Release
 from ckpt_doctor.analyzer.safety.verdict.demands import Demands
+from ckpt_doctor.loaders.formats.file import FileFormat
 from ckpt_doctor.pickles.nodes import Global
 
 LOADS, NEEDS_ALLOWLIST, NEEDS_REWRITE = "loads", "needs-allowlist", "needs-rewrite"
@@ -50,9 +51,9 @@ class Verdict(NamedTuple):
     needs: frozenset[Global] = frozenset()
 
 
-def verdict_of(format: str, demands: Demands, release: Release) -> Verdict:
+def verdict_of(format: FileFormat, demands: Demands, release: Release) -> Verdict:
     """The verdict on an intact file. What surely fails outweighs what cannot be known."""
-    if format in ("torchscript", "torch-tar") and release.opens_tar_and_torchscript:
+    if format in (FileFormat.TORCHSCRIPT, FileFormat.TORCH_TAR) and release.opens_tar_and_torchscript:
         return Verdict(UNDETERMINED, f"torch {release.name} loads this format outside its restrictions")
     needs = _needs(demands, release)
     obstacles = chain(
@@ -77,14 +78,14 @@ def _needs(demands: Demands, release: Release) -> frozenset[Global]:
     return frozenset(needs if release.builds_defaults else needs | made)
 
 
-def _in_container(format: str, demands: Demands, release: Release) -> Iterator[str]:
-    if format == "pickle":
+def _in_container(format: FileFormat, demands: Demands, release: Release) -> Iterator[str]:
+    if format is FileFormat.PICKLE:
         yield "it is a plain pickle, which torch.save did not write"
-    if format == "torchscript":
+    if format is FileFormat.TORCHSCRIPT:
         yield "it is a TorchScript archive"
-    if format == "torch-tar":
+    if format is FileFormat.TORCH_TAR:
         yield "it has torch's oldest format, a tar archive"
-    if format == "torch-legacy":
+    if format is FileFormat.TORCH_LEGACY:
         if not release.opens_legacy:
             yield "it has the format that torch wrote before 1.6"
         if demands.has_module_ids:
