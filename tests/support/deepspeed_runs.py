@@ -65,7 +65,7 @@ def three_groups(model):
     return [{"params": group} for group in groups if group]
 
 
-def start_engine(model, *, zero, dtype="bf16", groups=three_groups, optimizer="AdamW", **config):
+def start_engine(model, *, zero, dtype="bf16", groups=three_groups, optimizer="AdamW", mpu=None, **config):
     """`zero` is a stage or a whole `zero_optimization` section; `config` has further top-level sections."""
     import deepspeed
 
@@ -81,7 +81,8 @@ def start_engine(model, *, zero, dtype="bf16", groups=three_groups, optimizer="A
     }
     inner = partial(getattr(torch.optim, optimizer), lr=1e-2)  # torch's own optimizers need no compiler.
     parameters = groups(model) if groups else None
-    return deepspeed.initialize(model=model, model_parameters=parameters, optimizer=inner, config=defaults | config)[0]
+    config = defaults | config
+    return deepspeed.initialize(model=model, model_parameters=parameters, optimizer=inner, mpu=mpu, config=config)[0]
 
 
 def take_steps(engine, count):

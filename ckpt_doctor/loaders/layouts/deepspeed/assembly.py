@@ -6,6 +6,7 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import error, refusal
 from ckpt_doctor.core.tensors.recipes import AnyTensor, SpecialTensor, Tensor
 from ckpt_doctor.core.text import listed
+from ckpt_doctor.loaders.layouts.deepspeed import zenflow
 from ckpt_doctor.loaders.layouts.deepspeed.masters import merge_masters
 from ckpt_doctor.loaders.layouts.deepspeed.ranks import check_model_files, merge_frozen
 from ckpt_doctor.loaders.layouts.deepspeed.records import ModelStates, OptimizerStates, ZeroCheckpoint
@@ -21,8 +22,7 @@ def with_module_weights(
     """The checkpoint with the weights as the run held them."""
     model, trainable = topology.model, None
     if model.groups and not (topology.is_pipeline or topology.tag.experts):
-        trained = [name for group in model.groups for name in group]
-        trainable = set(stored_names(model, module_weights, trained, topology.stage))
+        trainable = set(stored_names(model, module_weights, model.trained_names, topology.stage))
     return replace(checkpoint, weights=module_weights, trainable=trainable)
 
 
@@ -31,7 +31,7 @@ def with_masters(
 ) -> ZeroCheckpoint:
     """The checkpoint with a master for each weight that has one. `ranks` has the records of each pipeline stage."""
     model = topology.model
-    checkpoint = replace(checkpoint, ranks=[rank for stage in ranks for rank in stage])
+    checkpoint = replace(checkpoint, ranks_by_stage=ranks, holds_masters=True)
     if any((rank.stage == 3) != (topology.stage == 3) for rank in checkpoint.ranks):
         message = "the model files and the optimizer files are of different ZeRO stages"
         raise refusal(Code.MIXED_SHARDS, model.file.path, message, "move the files of the other run away")
@@ -41,7 +41,13 @@ def with_masters(
         checkpoint = _checking_model_files(checkpoint, topology)
         if checkpoint.faults:
             return checkpoint
-    stored = masters | _frozen(topology, module_weights)
+    frozen = _frozen(topology, module_weights)
+    if topology.is_zenflow and topology.stage == 3:
+        masters, frozen = zenflow.transposed_back(masters), zenflow.transposed_back(frozen)
+    elif topology.is_zenflow:
+        names = stored_names(model, module_weights, list(masters), topology.stage)
+        masters = zenflow.ordered_like_copies(masters, {name: module_weights[alias] for alias, name in names.items()})
+    stored = masters | frozen
 
     names = stored_names(model, module_weights, list(stored), topology.stage)
     found = {alias: stored[name] for alias, name in names.items()}
@@ -60,7 +66,10 @@ def with_masters(
         checkpoint, weights=weights, trainable={name for name in weights if names.get(name, name) in masters}
     )
     if topology.stage == 3:
+        checkpoint = _without_int8_codes(checkpoint, model, module_weights)
         return _without_placeholders(checkpoint, model, module_weights, names)
+    if topology.is_zenflow:
+        return checkpoint  # Its masters do not round to the copy, so the pairs would be no evidence.
     trained = {alias: master for alias, master in found.items() if names[alias] in masters}
     return replace(checkpoint, masters_and_copies=_paired(trained, module_weights, model))
 
@@ -81,8 +90,33 @@ def _frozen(topology: Topology, module_weights: ModuleWeights) -> dict[str, Tens
     """The frozen parameters that the module does not hold itself."""
     if topology.stage == 3:
         return merge_frozen(topology.tag, topology.model)
-    fragments = topology.model.fragments.items()
-    return {n: t for n, t in fragments if isinstance(n, str) and isinstance(t, Tensor) and n not in module_weights}
+    return {
+        name: tensor
+        for name, tensor in topology.model.fragments.items()
+        if isinstance(name, str) and isinstance(tensor, Tensor) and name not in module_weights
+    }
+
+
+def _without_int8_codes(
+    checkpoint: ZeroCheckpoint, model: ModelStates, module_weights: ModuleWeights
+) -> ZeroCheckpoint:
+    """Mark as unsaved the frozen weights that ZeRO-3 quantized, and then saved without their scales.
+
+    A parameter that the model itself holds in int8 has an int8 placeholder, and is whole.
+    """
+    is_quantizing = bool(model.setting("zero_optimization", "zero_quantized_nontrainable_weights"))
+    unsaved = {}
+    for name, tensor in checkpoint.weights.items():
+        placeholder = module_weights.get(name)
+        stands_for_floats = is_quantizing if placeholder is None else placeholder.dtype.is_float
+        if tensor.dtype.name == "int8" and stands_for_floats:
+            unsaved[name] = SpecialTensor((placeholder or tensor).dtype, tensor.shape, "unsaved")
+    if not unsaved:
+        return checkpoint
+    message = f"ZeRO-3 saved the frozen {listed(unsaved)} as int8 codes without their scales, so the values are lost"
+    help = "take them from the base model; convert the rest with --exclude or --trainable-only"
+    finding = error(Code.HOLLOW_WEIGHTS, model.file.path, message, help)
+    return replace(checkpoint, weights={**checkpoint.weights, **unsaved}).adding(findings=[finding])
 
 
 def _without_placeholders(
@@ -108,7 +142,7 @@ def _without_placeholders(
 def _paired(
     masters: dict[str, Tensor], module_weights: ModuleWeights, model: ModelStates
 ) -> list[tuple[Tensor, Tensor]]:
-    """A tied master is paired once, so that it counts once as evidence."""
+    """Each master with its 16-bit copy. A tied master is paired once, so that it counts once as evidence."""
     pairs: dict[Tensor, Tensor] = {}
     for name, master in masters.items():
         copy = module_weights[name]

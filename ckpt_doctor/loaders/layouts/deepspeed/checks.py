@@ -14,17 +14,26 @@ _SAMPLED_TENSORS = 4
 
 
 def check_zero(checkpoint: ZeroCheckpoint) -> list[Finding]:
-    return list(_check_steps(checkpoint)) or list(_check_settings(checkpoint)) or list(_check_copies(checkpoint))
+    """The files that do not belong with the rest, by the first check that finds any."""
+    for check in (_check_steps, _check_settings, _check_copies):
+        if findings := list(check(checkpoint)):
+            return findings
+    return []
 
 
 def _check_steps(checkpoint: ZeroCheckpoint) -> Iterator[Finding]:
-    """Ranks are compared with each other only: an optimizer that was reset lags behind `global_steps` on all."""
+    """Find the ranks whose optimizer has stepped more or less often than the others'.
+
+    Ranks are compared with each other only: an optimizer that was reset lags behind `global_steps` on all.
+    """
     steps = {rank.file.path: step for rank in checkpoint.ranks if (step := rank.step) is not None}
     votes, expected = Counter(steps.values()), checkpoint.optimizer_steps
-    # Before 0.13 a healthy counter is one ahead, so the higher of the two is the better guess.
-    right = max(
-        votes, key=lambda n: (expected is not None and n - expected in (0, 1), n == expected, votes[n]), default=0
-    )
+
+    def plausibility(step: int) -> tuple[bool, bool, int]:
+        is_near = expected is not None and step - expected in (0, 1)  # Before 0.13 a healthy counter is one ahead.
+        return is_near, step == expected, votes[step]
+
+    right = max(votes, key=plausibility, default=0)
     for path, step in steps.items():
         if step != right:
             yield error(
@@ -33,41 +42,54 @@ def _check_steps(checkpoint: ZeroCheckpoint) -> Iterator[Finding]:
 
 
 def _check_settings(checkpoint: ZeroCheckpoint) -> Iterator[Finding]:
-    stages: dict[str, dict[str, dict[str, str]]] = {}
-    for rank in checkpoint.ranks:
-        stages.setdefault(rank.file.path.rpartition("mp_rank_")[2], {})[rank.file.path] = rank.settings
-    for settings in stages.values():
-        usual = dict(Counter(tuple(each.items()) for each in settings.values()).most_common(1)[0][0])
-        peer = next(path for path, each in settings.items() if each == usual).rpartition("/")[2]
-        for path, each in settings.items():
-            if name := next((name for name in usual if each[name] != usual[name]), None):
-                yield error(
-                    Code.MIXED_SHARDS, path, f"its {name} is {each[name]}, but {usual[name]} in {peer}", SAME_SAVE
-                )
+    """Find the ranks whose settings differ from those of most ranks of their pipeline stage."""
+    for ranks in filter(None, checkpoint.ranks_by_stage):
+        settings = {rank.file: rank.settings for rank in ranks}
+        votes = Counter(tuple(each.items()) for each in settings.values())
+        usual = dict(max(votes, key=votes.__getitem__))
+        peer = next(file for file, each in settings.items() if each == usual)
+        for file, each in settings.items():
+            differing = [name for name in usual if each[name] != usual[name]]
+            if differing:
+                name = differing[0]
+                message = f"its {name} is {each[name]}, but {usual[name]} in {peer.source.name}"
+                yield error(Code.MIXED_SHARDS, file.path, message, SAME_SAVE)
 
 
 def _check_copies(checkpoint: ZeroCheckpoint) -> Iterator[Finding]:
-    """Before stage 3, the masters round to the 16-bit copy exactly."""
+    """Find the files whose masters do not round to the 16-bit copy, as before stage 3 they must."""
     by_files: dict[tuple[str, str], list[tuple[Run, Tensor, Tensor]]] = {}
     for master, copy in checkpoint.masters_and_copies:
         for run in master.runs() or ():
             files = run.storage.source.path, copy.pieces[0].storage.source.path
             by_files.setdefault(files, []).append((run, master, copy))
     disagreeing = [files for files, runs in by_files.items() if _disagree(runs)]
+    agreeing = [files for files in by_files if files not in disagreeing]
     for path, copy_path in disagreeing:
-        # The file that disagrees with more of its partners is the odd one.
-        agrees = [
-            sum(f[side] == each and f not in disagreeing for f in by_files)
-            for side, each in enumerate((path, copy_path))
-        ]
-        blames_copy = agrees[0] > agrees[1] or (not any(agrees) and sum(f[1] == copy_path for f in disagreeing) > 1)
-        odd, other = (copy_path, path) if blames_copy else (path, copy_path)
+        if _is_copy_at_fault(path, copy_path, agreeing, disagreeing):
+            odd, other = copy_path, path
+        else:
+            odd, other = path, copy_path
         message = f"its weights are not those of {other.rpartition('/')[2]}, so it is from another step, rank or run"
         yield error(Code.MIXED_SHARDS, odd, message, SAME_SAVE)
 
 
+def _is_copy_at_fault(
+    path: str, copy_path: str, agreeing: list[tuple[str, str]], disagreeing: list[tuple[str, str]]
+) -> bool:
+    """Whether the file of the copy is the odd one, and not that of the masters: it agrees with fewer other files."""
+    partners_of_masters = sum(masters == path for masters, _ in agreeing)
+    partners_of_copy = sum(copy == copy_path for _, copy in agreeing)
+    if partners_of_masters or partners_of_copy:
+        return partners_of_masters > partners_of_copy
+    return sum(copy == copy_path for _, copy in disagreeing) > 1
+
+
 def _disagree(runs: list[tuple[Run, Tensor, Tensor]]) -> bool:
-    """One tensor among several may differ in a healthy run, such as a scale that is clamped after each step."""
+    """Whether the largest of these runs of masters, or two of the next largest, differ from their copies.
+
+    One tensor among several may differ in a healthy run, such as a scale that is clamped after each step.
+    """
     largest = sorted(runs, key=lambda each: -each[0].length)[:_SAMPLED_TENSORS]
     verdicts = [rounds_to(master, copy, run.start, run.start + run.length) for run, master, copy in largest]
     differing = [run for (run, _, _), verdict in zip(largest, verdicts, strict=True) if verdict is False]

@@ -11,6 +11,7 @@ from ckpt_doctor.loaders.discovery.names import ADAPTER_CONFIG
 from ckpt_doctor.loaders.discovery.survey import Candidate
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
+from ckpt_doctor.loaders.layouts.deepspeed import zenflow
 from ckpt_doctor.loaders.layouts.deepspeed.assembly import ModuleWeights, with_masters, with_module_weights
 from ckpt_doctor.loaders.layouts.deepspeed.checks import check_zero
 from ckpt_doctor.loaders.layouts.deepspeed.module_weights import (
@@ -57,6 +58,8 @@ def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkp
 
 def check(checkpoint: ZeroCheckpoint, files: FileCache) -> Checkpoint:
     checked = check_ranks(checkpoint)
+    if not checkpoint.holds_masters:
+        return checked.adding(findings=check_zero(checkpoint))
     faults = checked.faults or check_zero(checkpoint)
     optimizers = {rank.file.path for rank in checkpoint.ranks}
     first_of_file: dict[str, Finding] = {}
@@ -73,7 +76,7 @@ def _described(checkpoint: ZeroCheckpoint, topology: Topology) -> ZeroCheckpoint
         title=topology.title,
         stage=topology.stage,
         step=model.count("global_steps"),
-        optimizer_steps=model.optimizer_steps,
+        optimizer_steps=None if topology.is_zenflow else model.optimizer_steps,  # ZenFlow counts micro-steps.
     )
     return described.adding(findings=topology.check_slices())
 
@@ -97,7 +100,9 @@ def _with_weights(checkpoint: ZeroCheckpoint, topology: Topology, wanted: str) -
     problems = [checkpoint.offering_copy(problem) for problem in problems]
     # A bf16 pipeline without ZeRO has rank files too, but in 0.20 nothing that names their masters.
     has_masters = topology.tag.optimizers and (topology.stage or model.groups)
-    if wanted == "master" or (wanted == "auto" and has_masters):
+    if topology.is_zenflow and wanted != "master":
+        checkpoint = _with_zenflow_model(checkpoint, topology, module.tensors, ranks, problems)
+    elif wanted == "master" or (wanted == "auto" and has_masters):
         checkpoint = _with_masters(checkpoint.adding(faults=problems), topology, module.tensors, ranks)
     else:
         checkpoint = _with_copy(checkpoint.adding(findings=problems), topology, module.tensors, wanted, problems)
@@ -126,7 +131,25 @@ def _with_masters(
         return replace(checkpoint, no_weights=NoWeights(Reason.NONE, checkpoint.offering_copy(unnamed)))
     if checkpoint.faults:
         return checkpoint
+    if topology.is_zenflow:
+        checkpoint = checkpoint.adding(findings=[zenflow.lagging_masters(checkpoint.path, topology.stage)])
     return with_masters(checkpoint, topology, module_weights, ranks)
+
+
+def _with_zenflow_model(
+    checkpoint: ZeroCheckpoint,
+    topology: Topology,
+    module_weights: ModuleWeights,
+    ranks: list[list[OptimizerStates]],
+    problems: list[Finding],
+) -> ZeroCheckpoint:
+    """Take the 16-bit copy, which alone is the model that ZenFlow trained. The ranks are kept to be checked."""
+    checkpoint = replace(checkpoint, ranks_by_stage=ranks).adding(findings=problems)
+    if topology.stage == 3:
+        return checkpoint.stopped_by(zenflow.unsaved_model(checkpoint.path))
+    if checkpoint.faults:
+        return checkpoint
+    return with_module_weights(checkpoint.adding(remarks=[zenflow.COPY_IS_TAKEN]), topology, module_weights)
 
 
 def _with_copy(
@@ -150,7 +173,7 @@ def _with_copy(
 
 
 def _named_adapter_folders(checkpoint: ZeroCheckpoint) -> list[Folder]:
-    """PEFT keeps the config of a trained adapter that is not called `default` in a subfolder of its name."""
+    """The subfolders in which PEFT keeps the config of a trained adapter that is not called `default`."""
     trained = checkpoint.trainable or checkpoint.weights
     words = {word for name in trained if name.startswith("base_model.") for word in name.split(".")}
     if not words or "default" in words:

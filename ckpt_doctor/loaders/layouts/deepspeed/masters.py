@@ -15,6 +15,7 @@ _EXPERT_NAME = re.compile(r"(?P<layer>.*deepspeed_moe\.experts\.deepspeed_expert
 def merge_masters(
     model: ModelStates, ranks: Sequence[OptimizerStates], module_weights: dict[str, AnyTensor]
 ) -> dict[str, Tensor]:
+    """Join the ranks' partitions of every parameter group."""
     first = ranks[0]
     for rank in ranks:
         if rank.partition_counts != first.partition_counts or (model.groups and len(model.groups) != len(rank.masters)):
@@ -24,30 +25,33 @@ def merge_masters(
             )
     masters: dict[str, Tensor] = {}
     for group, count in enumerate(first.partition_counts):
-        teams = _teams(model, ranks, count)
-        shapes = model.groups[group] if model.groups else _shapes_from_fragments(model, teams[0], group, module_weights)
-        if len(teams) > 1 and not all(map(_EXPERT_NAME.fullmatch, shapes)):
+        holders = _expert_groups(model, ranks, count)
+        if model.groups:
+            shapes = model.groups[group]
+        else:
+            shapes = _shapes_from_fragments(model, holders[0], group, module_weights)
+        if len(holders) > 1 and not all(map(_EXPERT_NAME.fullmatch, shapes)):
             raise corrupt(first.file.path, f"group {group} is not spread over all ranks, yet is no group of experts")
-        for expert_rank, team in enumerate(teams):
-            parts = [rank.masters[group] for rank in team]
+        for expert_rank, sharing in enumerate(holders):
+            parts = [rank.masters[group] for rank in sharing]
             if first.stage == 3:
                 masters |= merge_split_parameters(shapes, parts)
-            else:
-                merged = merge_flat_group(shapes, parts, first.alignment_paddings(group))
-                masters |= (
-                    _renumbered(merged, expert_rank, model, module_weights, len(teams)) if expert_rank else merged
-                )
+                continue
+            merged = merge_flat_group(shapes, parts, first.alignment_paddings(group))
+            if expert_rank:
+                merged = _renumbered(merged, expert_rank, model, module_weights, len(holders))
+            masters |= merged
     return masters
 
 
-def _teams(model: ModelStates, ranks: Sequence[OptimizerStates], count: int) -> list[Sequence[OptimizerStates]]:
-    """For each expert-parallel rank, the ranks that share its experts. Other groups have one team of all."""
+def _expert_groups(model: ModelStates, ranks: Sequence[OptimizerStates], count: int) -> list[Sequence[OptimizerStates]]:
+    """For each expert-parallel rank, the ranks that share its experts. All ranks share any other group."""
     if len(ranks) % count:
         raise corrupt(ranks[0].file.path, f"a group has {count} partitions, which does not divide {len(ranks)} ranks")
-    teams = len(ranks) // count
+    expert_ranks = len(ranks) // count
     if model.setting("use_data_before_expert_parallelism") is True:
-        return [ranks[team * count : (team + 1) * count] for team in range(teams)]
-    return [ranks[team::teams] for team in range(teams)]
+        return [ranks[index * count : (index + 1) * count] for index in range(expert_ranks)]
+    return [ranks[index::expert_ranks] for index in range(expert_ranks)]
 
 
 def _renumbered(
@@ -57,7 +61,7 @@ def _renumbered(
     module_weights: dict[str, AnyTensor],
     expert_ranks: int,
 ) -> dict[str, Tensor]:
-    """`param_shapes` counts each expert-parallel rank's experts from 0."""
+    """The experts under their global numbers. `param_shapes` counts each expert-parallel rank's from 0."""
     layers = dict.fromkeys(match["layer"] for match in map(_EXPERT_NAME.fullmatch, module_weights) if match)
     counts = model.experts_per_layer
     if len(layers) != len(counts):
@@ -75,10 +79,16 @@ def _renumbered(
 
 
 def _shapes_from_fragments(
-    model: ModelStates, team: Sequence[OptimizerStates], group: int, module_weights: dict[str, AnyTensor]
+    model: ModelStates, ranks: Sequence[OptimizerStates], group: int, module_weights: dict[str, AnyTensor]
 ) -> dict[str, Shape]:
-    """Up to 0.16.9 an MoE model file has no `param_shapes`, but each rank lists the parameters that it has part of."""
-    order = [name for rank in team for name, _ in sorted(rank.fragment_starts(group).items(), key=lambda e: e[1])]
+    """A group's names and shapes, in order, from what the ranks record.
+
+    Up to 0.16.9 an MoE model file has no `param_shapes`, but each rank lists the parameters that it has part of.
+    """
+    order = []
+    for rank in ranks:
+        starts = rank.fragment_starts(group)
+        order += sorted(starts, key=starts.__getitem__)
     is_reordered = model.setting("zero_optimization", "round_robin_gradients") is True
     if is_reordered or not order or any(name not in module_weights for name in order):
         message = "it has no param_shapes, so the master weights have no names"

@@ -36,9 +36,13 @@ def missing_experts(tag: Tag, model: ModelStates) -> Finding | None:
 
 
 def missing_layers(tag: Tag, models: list[ModelStates]) -> Finding | None:
-    """Indices may skip, so only the names of parameters and buffers tell which layers there were."""
-    recorded = [name for model in models for names in (*(model.groups or ()), model.buffers) for name in names]
-    indices = {int(head) for name in recorded if (head := name.partition(".")[0]).isdecimal() and len(head) < 10}
+    """The error for a pipeline's lost layer files, if any.
+
+    Indices may skip, so only the names of parameters and buffers tell which layers there were.
+    """
+    recorded = [name for model in models for name in (*model.trained_names, *model.buffers)]
+    heads = {name.partition(".")[0] for name in recorded}
+    indices = {int(head) for head in heads if head.isdecimal() and len(head) < 10}
     absent = [f"layer_{index:02}-model_states.pt" for index in sorted(indices - tag.layers.keys())]
     if not absent and not tag.layers:
         absent = ["layer_00-model_states.pt"]

@@ -27,7 +27,8 @@ def merge_flat_group(shapes: dict[str, Shape], parts: Sequence[Tensor], paddings
     for name, shape in shapes.items():
         start, stop = starts[name], starts[name] + prod(shape)
         runs = []
-        for rank in range(start // share, _ceil_div(stop, share)) if stop > start else ():
+        holders = range(start // share, _ceil_div(stop, share)) if stop > start else range(0)
+        for rank in holders:
             begin, first = max(start, rank * share), firsts[rank]
             length = min(stop, (rank + 1) * share) - begin
             runs.append(Run(first.storage, first.offset + begin - rank * share, length, begin - start))
@@ -64,6 +65,7 @@ def _path(part: Tensor) -> str:
 
 
 def _first_items(parts: Sequence[Tensor]) -> list[Run]:
+    """Where each partition starts in its storage."""
     firsts = []
     for part in parts:
         runs = part.runs()

@@ -17,6 +17,7 @@ _OTHER_SAVE = "it is from another save: move it away, and fetch this rank's file
 
 
 def read_each(files: dict[int, File], read: Callable[[File], T], faults: list[Finding]) -> dict[int, T]:
+    """The record of each rank's file. A file that cannot be read is left out, and the reason added to `faults`."""
     records = {}
     for rank, file in sorted(files.items()):
         try:
@@ -30,8 +31,9 @@ def read_optimizers(tag: Tag, mp: int, world_size: int | None, faults: list[Find
     """The records of ranks 0 to W-1, unless something is added to `faults`."""
     files = tag.optimizers.get(mp, {})
     records = read_each(files, OptimizerStates.of, faults)
-    claimed = Counter(record.world_size for record in records.values())
-    world_size = world_size or next((size for size, _ in claimed.most_common(1)), len(files))
+    if world_size is None:
+        claimed = Counter(record.world_size for record in records.values())
+        world_size = max(claimed, key=claimed.__getitem__, default=len(files))
     for rank, record in records.items():
         if record.world_size != world_size:
             message = f"it was saved by a run of {record.world_size} ranks, and this checkpoint has {world_size}"
@@ -45,7 +47,7 @@ def read_optimizers(tag: Tag, mp: int, world_size: int | None, faults: list[Find
 
 
 def check_model_files(tag: Tag, model: ModelStates, optimizers: list[OptimizerStates]) -> list[Finding]:
-    """Stage 3 has a model file per rank."""
+    """Which of stage 3's model files, one per rank, are damaged, missing or from another save."""
     files, world_size = tag.models[0], len(optimizers)
     findings = [finding for file in files.values() for finding in file.errors]
     if absent := [tag.model_name(0, rank) for rank in range(world_size) if rank not in files]:
@@ -53,10 +55,16 @@ def check_model_files(tag: Tag, model: ModelStates, optimizers: list[OptimizerSt
     by_pickle: dict[int, ModelStates] = {}
     records = {}
     for rank, file in files.items():
-        if file.pickles and not file.errors:
-            if id(file.pickles[0]) not in by_pickle:
-                by_pickle[id(file.pickles[0])] = read_each({rank: file}, ModelStates.of, findings).get(rank, model)
-            records[rank] = by_pickle[id(file.pickles[0])]
+        if file.errors or not file.pickles:
+            continue
+        pickle = id(file.pickles[0])  # Files that repeat a pickle share it, so it is read once.
+        if pickle not in by_pickle:
+            try:
+                by_pickle[pickle] = ModelStates.of(file)
+            except CheckpointError as failure:
+                findings.append(failure.finding)
+                by_pickle[pickle] = model
+        records[rank] = by_pickle[pickle]
     # The odd file may be rank 0's, so the optimizer's counter and then the majority say which save this is.
     votes, step = Counter(map(_save_of, records.values())), optimizers[0].step
     right = max(records.values(), key=lambda r: (r.optimizer_steps == step, votes[_save_of(r)]), default=model)
@@ -72,13 +80,18 @@ def _save_of(model: ModelStates) -> str:
 
 
 def merge_frozen(tag: Tag, model: ModelStates) -> dict[str, Tensor]:
-    """Stage 3 keeps a rank's share of each frozen parameter in that rank's model file."""
-    records = [ModelStates.of(file) for _, file in sorted(tag.models[0].items())] if model.frozen else []
+    """Join the frozen parameters of stage 3, which keeps a rank's share of each in that rank's model file."""
+    if not model.frozen:
+        return {}
+    records = [ModelStates.of(file) for _, file in sorted(tag.models[0].items())]
     merged: dict[str, Tensor] = {}
-    for name, shape in (model.frozen or {}).items():
-        parts = [record.fragments.get(name) for record in records]
-        for record, part in zip(records, parts, strict=True):
-            if not isinstance(part, Tensor):
-                raise corrupt(record.file.path, f"it lacks its share of the frozen parameter {name}")
-        merged |= merge_split_parameters({name: shape}, [part for part in parts if isinstance(part, Tensor)])
+    for name, shape in model.frozen.items():
+        merged |= merge_split_parameters({name: shape}, [_frozen_share(record, name) for record in records])
     return merged
+
+
+def _frozen_share(record: ModelStates, name: str) -> Tensor:
+    share = record.fragments.get(name)
+    if not isinstance(share, Tensor):
+        raise corrupt(record.file.path, f"it lacks its share of the frozen parameter {name}")
+    return share

@@ -16,6 +16,8 @@ _BATCH_SETTINGS = ("train_batch_size", "gradient_accumulation_steps")
 
 @dataclass(frozen=True, repr=False)
 class ModelStates:
+    """One `*_model_states.pt`."""
+
     file: File
     entries: dict[Value, Value]
     groups: list[dict[str, Shape]] | None
@@ -43,6 +45,7 @@ class ModelStates:
         return as_count(self.entries.get(key))
 
     def setting(self, *keys: str, under: str = "ds_config") -> Value:
+        """The value at a path of keys in the run's config, or None."""
         value = self.entries.get(under)
         for key in keys:
             value = _dict(value).get(key)
@@ -53,6 +56,25 @@ class ModelStates:
         if size is not None and not 0 < size <= _MOST_RANKS:
             raise corrupt(self.file.path, f"{key} is {size:,}")
         return size
+
+    @property
+    def mics_shard_size(self) -> int | None:
+        """The number of ranks that MiCS spreads the model over, or None without MiCS."""
+        size = as_count(self.setting("zero_optimization", "mics_shard_size"))
+        if size is None or size < 1:
+            return None
+        if size > _MOST_RANKS:
+            raise corrupt(self.file.path, f"mics_shard_size is {size:,}")
+        return size
+
+    @property
+    def tensor_parallel_size(self) -> int:
+        """As recent releases record it, else 1."""
+        return as_count(self.setting("tp_degree", under="checkpoint_parallel_dimensions")) or 1
+
+    @property
+    def trained_names(self) -> list[str]:
+        return [name for group in self.groups or () for name in group]
 
     @property
     def optimizer_steps(self) -> int | None:
@@ -68,12 +90,14 @@ class ModelStates:
 
     @property
     def excludes_frozen(self) -> bool:
-        """Only telling in stages 2 and 3."""
+        """Whether it was saved with `exclude_frozen_parameters`. Only stages 2 and 3 show that."""
         return "frozen_param_shapes" in self.entries and self.frozen is None
 
 
 @dataclass(frozen=True, repr=False)
 class OptimizerStates:
+    """One rank's `*_optim_states.pt`."""
+
     file: File
     entries: dict[Value, Value]
     stage: int
@@ -97,17 +121,19 @@ class OptimizerStates:
         return max(self.partition_counts, default=1)
 
     def alignment_paddings(self, group: int) -> list[int]:
+        """The padding after each parameter of a group, if the run aligned them."""
         groups = _listed(self.entries.get("param_alignment_paddings"))
         return [as_count(padding) or 0 for padding in _listed(groups[group])] if group < len(groups) else []
 
     def fragment_starts(self, group: int) -> dict[str, int]:
         """`param_slice_mappings`: where each parameter's part starts in this rank's partition."""
         groups = _listed(self.entries.get("param_slice_mappings"))
-        return {
-            key_text(name): as_count(_dict(address.state if isinstance(address, Instance) else address).get("start"))
-            or 0
-            for name, address in (_dict(groups[group]) if group < len(groups) else {}).items()
-        }
+        addresses = _dict(groups[group]) if group < len(groups) else {}
+        starts = {}
+        for name, address in addresses.items():
+            fields = _dict(address.state if isinstance(address, Instance) else address)
+            starts[key_text(name)] = as_count(fields.get("start")) or 0
+        return starts
 
     @property
     def step(self) -> int | None:
@@ -129,6 +155,7 @@ class OptimizerStates:
         }
 
     def _inner(self) -> tuple[list[Value], list[Value]]:
+        """The states and the parameter groups of the optimizer that ZeRO wraps."""
         inner = self.entries.get("base_optimizer_state", self.entries.get("optimizer_state_dict"))
         if isinstance(inner, list):  # An elastic checkpoint.
             return inner, []
@@ -157,7 +184,9 @@ def _dict(value: Value) -> dict[Value, Value]:
 
 
 def _listed(value: Value) -> list[Value]:
-    return list(value) if isinstance(value, (list, tuple)) else [] if value is None else [value]
+    if isinstance(value, (list, tuple)):
+        return list(value)
+    return [] if value is None else [value]
 
 
 def _shapes(file: File, value: Value) -> dict[str, Shape]:
@@ -171,9 +200,16 @@ class ZeroCheckpoint(Checkpoint):
     """A checkpoint with the evidence by which `check` tells whether the ranks belong together."""
 
     stage: int = 0
-    ranks: list[OptimizerStates] = field(default_factory=list)
+    ranks_by_stage: list[list[OptimizerStates]] = field(default_factory=list)
+    """The optimizer records of each pipeline stage. Without a pipeline there is one stage."""
+    holds_masters: bool = False
+    """Whether `weights` come from those records, and not from the 16-bit copy."""
     optimizer_steps: int | None = None
     masters_and_copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    @property
+    def ranks(self) -> list[OptimizerStates]:
+        return [rank for stage in self.ranks_by_stage for rank in stage]
 
     @property
     def copies_of_masters(self) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """The files of one tag folder, sorted by what their names say."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, error
@@ -11,10 +11,14 @@ from ckpt_doctor.loaders.formats.file import File
 
 
 class Tag:
-    """Keys are model-parallel ranks, then data-parallel ranks. Before stage 3 there is one model file, as rank 0."""
+    """The files by model-parallel rank, then by data-parallel rank. Before stage 3 the one model file is rank 0's.
 
-    def __init__(self, path: str, files: Iterable[File]) -> None:
-        self.path = path
+    With a `sequence_parallel_size`, the `mp_rank` in a name is the sequence-parallel rank. Those ranks share one model,
+    so all files are sorted under model-parallel rank 0.
+    """
+
+    def __init__(self, path: str, files: Sequence[File], sequence_parallel_size: int = 1) -> None:
+        self.path, self.files, self.sequence_parallel_size = path, files, sequence_parallel_size
         self.models: dict[int, dict[int, File]] = {}
         self.optimizers: dict[int, dict[int, File]] = {}
         self.experts: dict[tuple[int, int], File] = {}
@@ -31,26 +35,43 @@ class Tag:
         name = file.source.name
         if match := names.ZERO_OPTIMIZER.fullmatch(name):
             self._optimizer_prefix = match["bf16"] or ""
-            self._place(self.optimizers.setdefault(int(match["mp"]), {}), int(match["rank"]), file)
+            self._place(self.optimizers, int(match["mp"]), int(match["rank"]), file)
         elif match := names.ZERO_MODEL.fullmatch(name):
-            self.has_model_file_per_rank |= match["rank"] is not None
-            self._place(self.models.setdefault(int(match["mp"]), {}), int(match["rank"] or 0), file)
+            if match["rank"] is not None:
+                self.has_model_file_per_rank = True
+                self._place(self.models, int(match["mp"]), int(match["rank"]), file)
+            elif self.sequence_parallel_size > 1:
+                self.models.setdefault(0, {0: file})  # Further ones are the copies of other nodes.
+            else:
+                self._place(self.models, int(match["mp"]), 0, file)
         elif match := names.EXPERT.fullmatch(name):
             self.experts[int(match["layer"] or 0), int(match["expert"])] = file
         elif match := names.PIPELINE_LAYER.fullmatch(name):
             self.has_layer_slices |= bool(int(match["slice"] or 0))
             self.layers[int(match["layer"])] = file
 
-    def _place(self, ranks: dict[int, File], rank: int, file: File) -> None:
-        if ranks.setdefault(rank, file) is not file:
+    def _place(self, files: dict[int, dict[int, File]], mp: int, rank: int, file: File) -> None:
+        ranks = files.setdefault(0 if self.sequence_parallel_size > 1 else mp, {})
+        if rank in ranks:
             self.rivals.append((ranks[rank], file))
+        else:
+            ranks[rank] = file
 
     def optimizer_name(self, mp: int, rank: int) -> str:
-        return f"{self._optimizer_prefix}zero_pp_rank_{rank}_mp_rank_{mp:02}_optim_states.pt"
+        return f"{self._optimizer_prefix}{self._stem(mp, rank)}_optim_states.pt"
 
     def model_name(self, mp: int, rank: int | None) -> str:
-        return f"{'' if rank is None else f'zero_pp_rank_{rank}_'}mp_rank_{mp:02}_model_states.pt"
+        """The name of a rank's model file in stage 3, or with None of the one model file of the earlier stages."""
+        if rank is None:
+            return f"mp_rank_{mp:02}_model_states.pt"
+        return f"{self._stem(mp, rank)}_model_states.pt"
+
+    def _stem(self, mp: int, rank: int) -> str:
+        if self.sequence_parallel_size > 1:
+            mp = rank % self.sequence_parallel_size
+        return f"zero_pp_rank_{rank}_mp_rank_{mp:02}"
 
     def missing(self, file_names: list[str], holding: str, help: str = FETCH_FROM_NODE) -> Finding:
+        """The error for absent files. `holding` says what was in them."""
         what = f"{listed(fold_numbers(file_names))} {'is' if len(file_names) == 1 else 'are'} missing"
         return error(Code.MISSING_FILE, f"{self.path}/{file_names[0]}", f"{what}, with {holding}", help)

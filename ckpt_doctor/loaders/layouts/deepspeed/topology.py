@@ -6,7 +6,8 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, refusal
 from ckpt_doctor.core.text import counted
 from ckpt_doctor.core.values.numbers import as_count
-from ckpt_doctor.loaders.layouts.deepspeed.ranks import read_each, read_optimizers
+from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.layouts.deepspeed.ranks import read_optimizers
 from ckpt_doctor.loaders.layouts.deepspeed.records import ModelStates, OptimizerStates
 from ckpt_doctor.loaders.layouts.deepspeed.tag import Tag
 from ckpt_doctor.loaders.layouts.deepspeed.ties import TIED_LAYERS
@@ -15,20 +16,27 @@ _UNIVERSAL = "DeepSpeed's ds_to_universal.py joins the slices"
 
 
 class Topology:
+    """The stage, the ranks and the kinds of parallelism, from the files' names and the first model files."""
+
     def __init__(self, tag: Tag) -> None:
-        for first, second in tag.rivals[:1]:
-            message = f"it and {first.source.name} stand for the same rank, so two runs saved into this folder"
-            raise refusal(Code.MIXED_SHARDS, second.path, message, "move the files of the other run away")
-        self.tag = tag
+        _require_one_run(tag)
         if not tag.models:
-            name = tag.model_name(0, 0 if self._optimizer_stage() == 3 else None)
+            name = tag.model_name(0, 0 if _stage_of_optimizers(tag) == 3 else None)
             raise CheckpointError(tag.missing([name], "the names and shapes of all weights"))
-        self.models = [ModelStates.of(ranks[min(ranks)]) for _, ranks in sorted(tag.models.items())]
+        self.model = _first_model(tag.models[min(tag.models)])
+        self.is_pipeline = self.model.entries["module"] is None
+        if not self.is_pipeline and (size := _sequence_parallel_size(tag, self.model)) > 1:
+            tag = Tag(tag.path, tag.files, size)
+            _require_one_run(tag)
+        self.tag = tag
+        self.models = [_first_model(ranks) for _, ranks in sorted(tag.models.items())]
         """The first model file of each model-parallel rank."""
         self.model = self.models[0]
-        self.is_pipeline = self.model.entries["module"] is None
         self.stage = self._stage()
-        self.world_size = self.model.world_size("dp_world_size")
+        self.is_zenflow = self.stage > 0 and self.model.setting("zero_optimization", "zenflow") is not None
+        self._mics_shard_size = self.model.mics_shard_size if self.stage == 3 else None
+        self.world_size = self._mics_shard_size or self.model.world_size("dp_world_size")
+        """The number of ranks that share the weights. Under MiCS, further ranks are replicas and save nothing."""
         self._mp_ranks = max(self.model.world_size("mp_world_size") or 1, 1 + max([*tag.models, *tag.optimizers]))
         self.is_tensor_parallel = self._has_slices()
 
@@ -38,19 +46,19 @@ class Topology:
         stage = as_count(self.model.setting("zero_optimization", "stage"))
         if stage is not None and stage < 3:
             return stage
-        return min(self._optimizer_stage() or int(bool(self.model.groups)), 2)
-
-    def _optimizer_stage(self) -> int | None:
-        intact = [file for ranks in self.tag.optimizers.values() for file in ranks.values() if not file.errors]
-        records = read_each(dict(enumerate(intact[:1])), OptimizerStates.of, [])
-        return records[0].stage if records else None
+        if recorded := _stage_of_optimizers(self.tag):
+            return min(recorded, 2)
+        return 1 if self.model.groups else 0
 
     def _has_slices(self) -> bool:
-        degree = as_count(self.model.setting("tp_degree", under="checkpoint_parallel_dimensions")) or 1
+        if self.model.tensor_parallel_size > 1 or self.tag.has_layer_slices:
+            return True
+        if not self.is_pipeline:
+            return self._mp_ranks > 1
         # Pipeline stages share no parameter but the tied ones; slices share all their names.
-        untied = Counter(n for m in self.models for g in m.groups or () for n in g if not n.startswith(TIED_LAYERS))
-        are_stages = self.is_pipeline and max(untied.values(), default=1) == 1
-        return degree > 1 or self.tag.has_layer_slices or (self._mp_ranks > 1 and not are_stages)
+        names = Counter(name for model in self.models for name in model.trained_names)
+        is_shared = any(count > 1 for name, count in names.items() if not name.startswith(TIED_LAYERS))
+        return self._mp_ranks > 1 and is_shared
 
     @property
     def kind(self) -> str:
@@ -61,7 +69,16 @@ class Topology:
         if self.is_tensor_parallel:
             return "DeepSpeed, tensor-parallel"
         traits = [f"DeepSpeed ZeRO-{self.stage}", counted(self.world_size or 1, "rank")]
-        traits += [counted(len(self.models), "pipeline stage")] * self.is_pipeline + ["MoE"] * bool(self.tag.experts)
+        if self.is_pipeline:
+            traits.append(counted(len(self.models), "pipeline stage"))
+        if self.tag.experts:
+            traits.append("MoE")
+        if self.tag.sequence_parallel_size > 1:
+            traits.append("Ulysses")
+        if self._mics_shard_size:
+            traits.append("MiCS")
+        if self.is_zenflow:
+            traits.append("ZenFlow")
         return ", ".join(traits)
 
     def check_slices(self) -> list[Finding]:
@@ -102,3 +119,45 @@ class Topology:
             if other.count("global_steps") != step:
                 message = f"it is from step {other.count('global_steps')}, and stage 0 from {step}"
                 raise refusal(Code.MIXED_SHARDS, other.file.path, message, "replace it with the file of the same save")
+
+
+def _require_one_run(tag: Tag) -> None:
+    if tag.rivals:
+        first, second = tag.rivals[0]
+        message = f"it and {first.source.name} stand for the same rank, so two runs saved into this folder"
+        raise refusal(Code.MIXED_SHARDS, second.path, message, "move the files of the other run away")
+
+
+def _first_model(ranks: dict[int, File]) -> ModelStates:
+    return ModelStates.of(ranks[min(ranks)])
+
+
+def _stage_of_optimizers(tag: Tag) -> int | None:
+    """The stage that the first intact optimizer file records, if there is one."""
+    intact = [file for ranks in tag.optimizers.values() for file in ranks.values() if not file.errors]
+    try:
+        return OptimizerStates.of(intact[0]).stage if intact else None
+    except CheckpointError:
+        return None
+
+
+def _sequence_parallel_size(tag: Tag, model: ModelStates) -> int:
+    """The size of Ulysses' groups if the `mp_rank` in the names is the rank in such a group, else 1.
+
+    DeepSpeed 0.17 and 0.18 name the files that way while they record no model parallelism. A rank's `mp_rank` is then
+    the remainder of its own number, whereas every slice of a tensor-parallel model has a rank 0.
+    """
+    places = [(mp, rank) for mp, ranks in tag.optimizers.items() for rank in ranks]
+    if tag.has_model_file_per_rank:
+        places += [(mp, rank) for mp, ranks in tag.models.items() for rank in ranks]
+    is_one_model = model.count("mp_world_size") == 1 and model.tensor_parallel_size == 1
+    if not is_one_model or any(rank < mp for mp, rank in places):
+        return 1
+    least = 1 + max((mp for mp, _ in places), default=0)
+    if least == 1:
+        return 1
+    world_size = model.world_size("dp_world_size") or least
+    for size in range(least, world_size + 1):  # The files with the highest `mp_rank` may be lost.
+        if world_size % size == 0 and all(rank % size == mp for mp, rank in places):
+            return size
+    return least
