@@ -222,3 +222,18 @@ def test_a_password_with_a_slash_is_refused_unseen(tmp_path):
     assert (done.returncode, server.requests) == (2, [])
     assert "%2F" in done.stderr
     assert "hunter" not in done.stderr
+
+
+def test_a_store_needs_neither_requests_nor_the_hubs_client(tmp_path):
+    torch.save({"w": torch.ones(3)}, tmp_path / "in.pt")
+    program = """
+import sys
+sys.modules.update(requests=None, urllib3=None, huggingface_hub=None)
+import fsspec, ckpt_doctor
+fsspec.filesystem("memory").put("in.pt", "memory://run/in.pt")
+ckpt_doctor.convert("memory://run/in.pt", output="out.safetensors")
+"""
+
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+    assert load_file(tmp_path / "out.safetensors")["w"].tolist() == [1, 1, 1]

@@ -12,7 +12,7 @@ import pytest
 from ckpt_doctor import CheckpointError
 from ckpt_doctor.backends.remote import locate_remote, web
 from ckpt_doctor.backends.remote.errors import without_secrets
-from ckpt_doctor.backends.remote.hub import Address, parse_address
+from ckpt_doctor.backends.remote.hub_address import Address, parse_address
 from ckpt_doctor.core.io.storages import Storage
 from tests.support.servers import serving
 

@@ -2,7 +2,9 @@
 
 from importlib.util import find_spec
 
+from ckpt_doctor.backends.remote import stores
 from ckpt_doctor.backends.remote.errors import UNESCAPED_LOGIN, translating, without_secrets
+from ckpt_doctor.backends.remote.hub_address import parse_address
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import misuse, refusal
 from ckpt_doctor.core.help import Help
@@ -12,20 +14,31 @@ from ckpt_doctor.core.text import listed
 
 
 def locate_remote(url: str) -> tuple[Folder | None, Source | None]:
-    """A folder and None, or a file and the folder that it lies in. A web server has no folders."""
+    """Find what a URL names: a folder and None, or a file and its folder. A web server has no folders."""
     path, scheme = without_secrets(url), url.partition(":")[0].lower()
     if scheme in ("file", "local"):
         # As a URL it would slip past the check that an input is never the output.
         raise misuse(path, "a local file needs no URL", f"leave out {scheme}://")
     if UNESCAPED_LOGIN.search(url):
         raise misuse(path, "the password in the URL has a /, ? or #", "write them as %2F, %3F and %23")
-    if absent := [package for package in ("fsspec", "huggingface_hub", "requests") if not find_spec(package)]:
-        message = f"reading from a URL needs packages that are not installed: {listed(absent)}"
+    with translating(path):
+        if address := parse_address(url):
+            _require_packages(path, "huggingface_hub", "requests")
+            from ckpt_doctor.backends.remote import hub
+
+            return hub.locate(address)
+        if scheme in ("http", "https"):
+            _require_packages(path, "requests")
+            from ckpt_doctor.backends.remote import web
+
+            return None, web.locate(url)
+        _require_packages(path, "fsspec")
+        return stores.locate(url)
+
+
+def _require_packages(path: str, *packages: str) -> None:
+    absent = [package for package in packages if not find_spec(package)]
+    if absent:
+        message = f"reading from this URL needs packages that are not installed: {listed(absent)}"
         help = Help("install the remote extra, from ckpt-doctor's source folder", "pip install '.[remote]'")
         raise refusal(Code.MISSING_PACKAGE, path, message, help)
-    from ckpt_doctor.backends.remote import hub, stores, web
-
-    with translating(path):
-        if address := hub.parse_address(url):
-            return hub.locate(address)
-        return (None, web.locate(url)) if scheme in ("http", "https") else stores.locate(url)

@@ -17,7 +17,10 @@ _AGAIN = "check the address and the connection, then run the command again"
 
 
 def without_secrets(url: str) -> str:
-    """A query may be a signature, so a digest stands for it, which still tells two URLs apart."""
+    """Take the login and the query out of a URL.
+
+    A query may be a signature, so a digest stands for it, which still tells two URLs apart.
+    """
     address, _, query = _LOGIN.sub("", UNESCAPED_LOGIN.sub("", url)).partition("?")
     digest = hashlib.sha256(query.encode(errors="replace")).hexdigest()[:6]
     return f"{address}?redacted-{digest}" if query else address
@@ -41,7 +44,8 @@ def status_failure(path: str, status: int) -> CheckpointError:
 def _failure(path: str, failure: BaseException) -> CheckpointError:
     causes = list(_causes(failure))
     for cause in causes:
-        if isinstance(status := getattr(getattr(cause, "response", None), "status_code", None), int):
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(status, int):
             return status_failure(path, status)
     if isinstance(failure, FileNotFoundError):
         return refusal(Code.MISSING_FILE, path, "no such file or folder", "check the URL")
@@ -62,13 +66,14 @@ def _causes(failure: BaseException | None) -> Iterator[BaseException]:
 
 
 def _words(failure: BaseException) -> str:
-    """Libraries quote URLs and headers in their messages."""
+    """The first line of an exception's message, without the logins, queries and tokens that libraries quote."""
     text = re.sub(r"\?\S+|Bearer \S+", "", _LOGIN.sub("", str(failure)))
     return text.partition("\n")[0][:300] or type(failure).__name__
 
 
 @contextmanager
 def translating(path: str) -> Iterator[None]:
+    """Turn whatever a client raises into a `CheckpointError` about `path`."""
     try:
         yield
     except (CheckpointError, MemoryError):

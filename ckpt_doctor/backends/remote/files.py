@@ -40,7 +40,8 @@ class _Download:
         with translating(self._path):
             while buffer:
                 self._held = self._held or memoryview(next(self._chunks, b""))
-                if not (count := min(len(buffer), len(self._held))):
+                count = min(len(buffer), len(self._held))
+                if not count:
                     raise changed(self._path)
                 buffer[:count] = self._held[:count]
                 buffer, self._held = buffer[count:], self._held[count:]

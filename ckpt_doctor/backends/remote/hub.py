@@ -1,50 +1,51 @@
-"""A repository on the Hugging Face Hub, held at one commit so that a push cannot change it midway."""
+"""A repository on the Hugging Face Hub, held at one commit so that a push cannot change it midway.
 
-import re
+`HfApi` will not do for the commit and the listings: it repeats neither request, and a listing has no timeout.
+"""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from urllib.parse import quote, unquote, urlsplit
+from functools import partial
+from typing import Any
+from urllib.parse import quote
 
-from ckpt_doctor.backends.remote.errors import status_failure, without_secrets
+from huggingface_hub import constants, errors, hf_hub_url, utils
+
+from ckpt_doctor.backends.remote.errors import status_failure
 from ckpt_doctor.backends.remote.files import RemoteFile, RemoteFolder
-from ckpt_doctor.backends.remote.web import CHUNK, Answer, WebFile
-from ckpt_doctor.core.findings import misuse
+from ckpt_doctor.backends.remote.hub_address import Address
+from ckpt_doctor.backends.remote.web import CHUNK, Answer, Attempts, WebFile
+from ckpt_doctor.core.codes import Code
+from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
 
-_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
-_REPOSITORY = r"(?:(?P<type>model|dataset|space)s/)?(?P<repository>[\w.-]+/[\w.-]+?)(?:\.git)?"
-_REVISION = r"(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)"
-_URI = re.compile(rf"{_REPOSITORY}(?:@{_REVISION})?(?:/(?P<inside>.+))?")
-_PAGE = re.compile(rf"{_REPOSITORY}(?:/(?:tree|blob|resolve|raw)/{_REVISION}(?:/(?P<inside>.+))?)?")
+
+@contextmanager
+def _request(path: str, url: str, headers: dict[str, str], timeout: float) -> Iterator[Any]:
+    """Send a GET request, which the library repeats while the Hub is busy. `path` is for messages."""
+    # Broken connections are left to `Attempts`: the library would close the client that our other threads are using.
+    try:
+        with utils.http_stream_backoff(
+            "GET", url, headers=headers, timeout=timeout, retry_on_exceptions=()
+        ) as response:
+            yield response
+    except errors.HfHubHTTPError as failure:
+        raise status_failure(path, failure.response.status_code) from None
+    except errors.OfflineModeIsEnabled:
+        raise refusal(Code.NETWORK_ERROR, path, "the Hub's offline mode is on", "unset HF_HUB_OFFLINE") from None
 
 
-@dataclass(frozen=True)
-class Address:
-    type: str
-    repository: str
-    revision: str | None
-    inside: str
-
-    @property
-    def top(self) -> str:
-        prefix = "" if self.type == "model" else f"{self.type}s/"
-        return f"hf://{prefix}{self.repository}" + (f"@{quote(self.revision, safe='')}" if self.revision else "")
-
-
-def parse_address(url: str) -> Address | None:
-    """An `hf://` path or a link copied from the Hub's pages. None for other URLs, and for buckets."""
-    parts = urlsplit(url)
-    is_page = parts.scheme in ("http", "https") and parts.hostname in _HOSTS
-    rest = (parts.path if is_page else url.partition("://")[2]).strip("/")
-    if not (is_page or parts.scheme == "hf") or rest.startswith("buckets/"):
-        return None
-    if not (match := (_PAGE if is_page else _URI).fullmatch(rest)):
-        help = "write it as hf://ORG/REPO[@REVISION][/PATH], or paste the link to a model, a folder or a file"
-        raise misuse(without_secrets(url), "this names no repository on the Hub", help)
-    revision, inside = match["revision"] and unquote(match["revision"]), match["inside"] or ""
-    return Address(match["type"] or "model", match["repository"], revision, unquote(inside) if is_page else inside)
+def _ask(path: str, url: str, headers: dict[str, str]) -> Any:
+    """Give the whole response of the Hub's API, asking again if the connection breaks or stays silent."""
+    attempts = Attempts()
+    while True:
+        with attempts.next(), _request(path, url, headers, constants.HF_HUB_ETAG_TIMEOUT) as response:
+            if response.status_code != 200:
+                raise status_failure(path, response.status_code)
+            response.read()
+            return response
 
 
 @dataclass(eq=False)
@@ -53,38 +54,39 @@ class _HubFile(WebFile):
 
     @contextmanager
     def request(self, headers: dict[str, str]) -> Iterator[Answer]:
-        from huggingface_hub import constants, errors, utils
-
-        # On a connection error the library would close the client that our other threads are using.
-        options = {"retry_on_exceptions": (), "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
-        try:
-            with utils.http_stream_backoff("GET", self.url, headers=self.headers | headers, **options) as response:
-                yield Answer(response.status_code, response.headers, response.iter_bytes(CHUNK))
-        except errors.HfHubHTTPError as failure:
-            raise status_failure(self.path, failure.response.status_code) from None
+        with _request(self.path, self.url, self.headers | headers, constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
+            yield Answer(response.status_code, response.headers, response.iter_bytes(CHUNK))
 
 
 def locate(address: Address) -> tuple[Folder, Source | None]:
-    # Imported late: it takes longer than a scan, and other URLs do not need it.
-    from huggingface_hub import HfApi, RepoFile, constants, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers
-
-    api, top, repository = HfApi(), address.top, address.repository
-    timeout = constants.HF_HUB_ETAG_TIMEOUT
-    commit = api.repo_info(repository, repo_type=address.type, revision=address.revision, timeout=timeout).sha
-    pinned = {"repo_type": address.type, "revision": commit}
-    headers = build_hf_headers(library_name="ckpt-doctor")
-
-    def file(inside: str, size: int) -> RemoteFile:
-        return _HubFile(f"{top}/{inside}", hf_hub_url(repository, inside, **pinned), size, headers=headers)
-
-    def lister(path: str) -> dict[str, RemoteFile | None]:
-        return {
-            entry.path.rpartition("/")[2]: file(entry.path, entry.size) if isinstance(entry, RepoFile) else None
-            for entry in api.list_repo_tree(repository, path[len(top) + 1 :] or None, **pinned)
-        }
-
+    """Pin the revision to its commit, and find the folder or file that the address names in it."""
+    headers = utils.build_hf_headers(library_name="ckpt-doctor")
+    revision = f"/revision/{quote(address.revision, safe='')}" if address.revision else ""
+    commit = _ask(address.top, _api_url(address) + revision, headers).json()["sha"]
+    lister = partial(_list, address, commit, headers)
     if not address.inside:
-        return RemoteFolder(top, top, lister), None
-    above, _, name = f"{top}/{address.inside}".rpartition("/")
-    return RemoteFolder(above, top, lister).locate(name)
+        return RemoteFolder(address.top, address.top, lister), None
+    above, _, name = f"{address.top}/{address.inside}".rpartition("/")
+    return RemoteFolder(above, address.top, lister).locate(name)
+
+
+def _api_url(address: Address) -> str:
+    return f"{constants.ENDPOINT}/api/{address.type}s/{address.repository}"
+
+
+def _list(address: Address, commit: str, headers: dict[str, str], path: str) -> dict[str, RemoteFile | None]:
+    """List one folder of the repository, page by page."""
+    inside = path[len(address.top) + 1 :]
+    page = f"{_api_url(address)}/tree/{commit}/{quote(inside, safe='')}".removesuffix("/")
+    entries: dict[str, RemoteFile | None] = {}
+    while page:
+        response = _ask(path, page, headers)
+        for entry in response.json():
+            name = entry["path"].rpartition("/")[2]
+            if entry["type"] == "file":
+                url = hf_hub_url(address.repository, entry["path"], repo_type=address.type, revision=commit)
+                entries[name] = _HubFile(f"{address.top}/{entry['path']}", url, entry["size"], headers=headers)
+            else:
+                entries[name] = None
+        page = response.links.get("next", {}).get("url")
+    return entries

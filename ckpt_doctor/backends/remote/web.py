@@ -36,6 +36,26 @@ class Answer(NamedTuple):
     body: Iterator[bytes]
 
 
+class Attempts:
+    """Counts the broken connections of one request, and waits longer after each."""
+
+    def __init__(self) -> None:
+        self.failures = 0
+
+    @contextmanager
+    def next(self) -> Iterator[None]:
+        """Swallow a client's exception, so that the caller's loop tries again, until too many have come in a row."""
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except Exception:
+            self.failures += 1
+            if self.failures > RETRIES:
+                raise
+            time.sleep(FIRST_WAIT_SECONDS * 2 ** (self.failures - 1))
+
+
 @dataclass(eq=False)
 class WebFile(RemoteFile):
     path: str
@@ -52,24 +72,19 @@ class WebFile(RemoteFile):
         return _get(self.url, headers)
 
     def fetch(self, start: int, stop: int) -> Chunks:
-        """The clients retry on a busy server, but none resumes a response that breaks off."""
-        failures = 0
+        """Give the bytes, and resume a response that breaks off. The clients retry only on a busy server."""
+        attempts = Attempts()
         while start < stop:
             asked_from = start
-            try:
+            with attempts.next():
                 for chunk in self._fetch_once(start, stop):
                     start += len(chunk)
+                    attempts.failures = 0
                     yield chunk
                 if start == asked_from and self.size:
                     raise ConnectionError("the server sent none of the bytes")
-            except CheckpointError:
-                raise
-            except Exception:
-                failures = 1 if start > asked_from else failures + 1
-                if failures > RETRIES:
-                    raise
-                time.sleep(FIRST_WAIT_SECONDS * 2 ** (failures - 1))
-            stop = stop if self.size < 0 else min(stop, self.size)
+            if self.size >= 0:
+                stop = min(stop, self.size)
 
     def _fetch_once(self, start: int, stop: int) -> Chunks:
         with self.request({"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}) as answer:
@@ -79,9 +94,12 @@ class WebFile(RemoteFile):
                 self.size, self.version = size, version
             if size != self.size or self.version not in (None, version):
                 raise changed(self.path)
-            if position > start or (answer.status == 200 and stop - start < size > _LARGEST_WITHOUT_RANGES):
+            sends_too_much = answer.status == 200 and size > max(stop - start, _LARGEST_WITHOUT_RANGES)
+            if position > start or sends_too_much:
                 raise self._no_ranges(f"does not serve parts of a file, and this one has {human_bytes(size)}")
-            for chunk in answer.body if size else ():
+            if not size:
+                return
+            for chunk in answer.body:
                 if part := chunk[max(start - position, 0) : stop - position]:
                     yield part
                 position += len(chunk)
