@@ -1,7 +1,10 @@
 """Running functions on a Dask cluster."""
 
+import pickle
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
@@ -9,27 +12,68 @@ from ckpt_doctor.core.help import Help
 
 T = TypeVar("T")
 R = TypeVar("R")
-_WORKER_WAIT_SECONDS = 600
+WORKER_WAIT_SECONDS = 600
+_POLL_SECONDS = 1
+_CHECK_CLUSTER = Help("check that the scheduler is running, and that its workers have this release of ckpt-doctor")
 
 
 def run_on_cluster(address: str, work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-    """Results as they come. The scheduler runs an item again elsewhere when its worker dies."""
+    """Give the results as they come. The scheduler runs an item again elsewhere when its worker dies."""
     try:
         import distributed
     except ImportError:
         help = Help("in a clone of ckpt-doctor, add the cluster extra", "pip install '.[cluster]'")
         raise refusal(Code.MISSING_PACKAGE, address, "--dask needs Dask, which is not installed", help) from None
-    help = Help("check that the scheduler is running, and that its workers have this release of ckpt-doctor")
     try:
         client = distributed.Client(address, set_as_default=False)
     except (OSError, ValueError) as failure:
-        raise refusal(Code.CLUSTER_FAILURE, address, f"the scheduler cannot be reached: {failure}", help) from failure
+        message = f"the scheduler cannot be reached: {failure}"
+        raise refusal(Code.CLUSTER_FAILURE, address, message, _CHECK_CLUSTER) from failure
     with client:
+        futures = [client.submit(_sealed(partial(work, item)), pure=False) for item in items]
+        finished: SimpleQueue[Any] = SimpleQueue()
+        for future in futures:
+            future.add_done_callback(finished.put)
         try:
-            client.wait_for_workers(1, timeout=_WORKER_WAIT_SECONDS)
-            # A closure hides the item from Dask, which would search its millions of tuples for keys.
-            futures = [client.submit(lambda item=item: work(item), pure=False) for item in items]
-            for future in distributed.as_completed(futures, loop=client.loop):
-                yield future.result()
-        except (distributed.KilledWorker, distributed.CancelledError, TimeoutError, ImportError) as failure:
-            raise refusal(Code.CLUSTER_FAILURE, address, f"the workers failed: {failure}", help) from failure
+            for _ in futures:
+                yield _next_finished(finished, client, address).result()
+        except (distributed.KilledWorker, distributed.CancelledError, ImportError) as failure:
+            raise refusal(Code.CLUSTER_FAILURE, address, f"the workers failed: {failure}", _CHECK_CLUSTER) from failure
+
+
+def _sealed(call: Callable[[], R]) -> Callable[[], R]:
+    """Wrap a call of ours in a function that Dask can unpickle without ckpt-doctor.
+
+    A worker that cannot unpickle a task dies without a word, whereas an error inside a task comes back to us. Dask
+    also does not search these bytes for keys, as it would search the call's millions of tuples.
+    """
+    pickled = pickle.dumps(call)
+
+    def unseal_and_call() -> Any:
+        try:
+            unsealed = pickle.loads(pickled)
+        except Exception as failure:  # Another release may lack any name, or give it other fields.
+            raise ImportError(f"a worker lacks ckpt-doctor, or has another release of it ({failure})") from None
+        return unsealed()
+
+    return unseal_and_call
+
+
+def _next_finished(finished: SimpleQueue[Any], client: Any, address: str) -> Any:
+    """Wait for a future to finish, for as long as the cluster has a worker or gets one in time."""
+    while True:
+        try:
+            return finished.get(timeout=_POLL_SECONDS)
+        except Empty:
+            _await_worker(client, address)
+
+
+def _await_worker(client: Any, address: str) -> None:
+    try:
+        client.wait_for_workers(1, timeout=WORKER_WAIT_SECONDS)
+    except TimeoutError as failure:
+        message = f"the cluster has had no worker for {WORKER_WAIT_SECONDS} seconds"
+        help = "start workers, with a time limit that outlasts the conversion, and run the command again"
+        raise refusal(Code.CLUSTER_FAILURE, address, message, help) from failure
+    except Exception as failure:  # Dask has no one type for a scheduler that went away.
+        raise refusal(Code.CLUSTER_FAILURE, address, f"the scheduler was lost: {failure}", _CHECK_CLUSTER) from failure
