@@ -42,10 +42,14 @@ def _result(finding: Finding, rule_index: int) -> dict[str, Any]:
 
 
 def _uri(path: str) -> str:
-    """Relative to the working directory where it lies inside, since that is how services match it to a commit."""
+    """Give a path as a URI. One inside the working directory is relative, so that services can match it to a commit."""
     if "://" in path:
         return quote(os.fsencode(path), safe=":/@%")
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:  # The working directory was deleted.
+        return Path(path).as_uri() if os.path.isabs(path) else quote(os.fsencode(path))
     absolute = Path(os.path.abspath(path))
-    if absolute.is_relative_to(Path.cwd()):
-        return quote(os.fsencode(absolute.relative_to(Path.cwd())))
+    if absolute.is_relative_to(here):
+        return quote(os.fsencode(absolute.relative_to(here)))
     return absolute.as_uri()

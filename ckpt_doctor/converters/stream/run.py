@@ -14,6 +14,7 @@ from ckpt_doctor.converters.stream.tasks import Done, Task
 from ckpt_doctor.converters.writers.base import OutputFile
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
+from ckpt_doctor.core.io.sources import absolute
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.parallel import DEFAULT_JOBS, Progress, in_threads
 from ckpt_doctor.core.values.descent import collector_paused
@@ -35,7 +36,7 @@ def write_outputs(
     dask: str | None = None,
 ) -> Streamed:
     """Write the files into `folder`, which should be a stage: after an error it holds unfinished files."""
-    paths = [(folder / output.name).absolute() for output in outputs]
+    paths = [Path(absolute(str(folder)), output.name) for output in outputs]
     for output, path in zip(outputs, paths, strict=True):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:

@@ -5,12 +5,15 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 
 from ckpt_doctor.core.findings import os_failure
-from ckpt_doctor.core.io.sources import LocalFile, Source
+from ckpt_doctor.core.io.sources import LocalFile, Source, absolute
 from ckpt_doctor.core.text import natural_order
 
 
 class Folder(ABC):
-    """A name from a file is only ever looked up in a listing, so it cannot lead outside."""
+    """A local or remote folder.
+
+    A name from a file is only ever looked up in a listing, so it cannot lead outside.
+    """
 
     path: str
 
@@ -24,7 +27,7 @@ class Folder(ABC):
 
     @property
     def identity(self) -> str:
-        """Equal for all spellings of one folder."""
+        """A key that is equal for all spellings of one folder."""
         return self.path
 
     @property
@@ -81,8 +84,8 @@ class LocalFolder(Folder):
 
     @cached_property
     def identity(self) -> str:
-        return os.path.realpath(self.path)
+        return os.path.realpath(absolute(self.path))
 
     @property
     def name(self) -> str:
-        return os.path.basename(os.path.abspath(self.path))
+        return os.path.basename(os.path.normpath(absolute(self.path)))

@@ -62,6 +62,20 @@ def changed(path: str) -> CheckpointError:
     return refusal(Code.INPUT_CHANGED, path, "the file changed while it was being read", help)
 
 
+def absolute(path: str) -> str:
+    """Put the working directory before a relative path. `..` is kept, since it may follow a link.
+
+    A run that rotates its checkpoints can delete the working directory, which must not matter to an absolute path.
+    """
+    if os.path.isabs(path):
+        return path
+    try:
+        return os.path.join(os.getcwd(), path)
+    except FileNotFoundError:
+        help = "change to a folder that exists, or give an absolute path"
+        raise refusal(Code.MISSING_FILE, path, "the working directory has been deleted", help) from None
+
+
 def _stamp(status: os.stat_result) -> tuple[int, int]:
     # No inode or device number: they differ between the nodes of a cluster.
     return status.st_size, status.st_mtime_ns
@@ -76,12 +90,12 @@ class LocalFile(Source):
 
     @classmethod
     def at(cls, path: str) -> "LocalFile":
-        """A file that cannot be reached, such as a dangling link, fails when it is opened."""
+        """Note a file's size and time. One that cannot be reached, such as a dangling link, fails when opened."""
         try:
             size, modified_ns = _stamp(os.stat(path))
         except OSError:
             size = modified_ns = 0
-        return cls(path, size, modified_ns, os.path.join(os.getcwd(), path))
+        return cls(path, size, modified_ns, absolute(path))
 
     @contextmanager
     def open(self) -> Iterator[Reader]:
