@@ -8,6 +8,7 @@ from typing import Any
 from ckpt_doctor.analyzer.checks.secrets import is_secret
 from ckpt_doctor.core.tensors.recipes import RawStorage, SpecialTensor, Tensor
 from ckpt_doctor.core.values.descent import Allowance, Descent, descend
+from ckpt_doctor.core.values.objects import as_text, call_parts
 from ckpt_doctor.core.values.tree import Array, Instance, Members, OddKey, Symbol, Value, key_text
 from ckpt_doctor.loaders.trainer.fields import TOKENS, is_number
 from ckpt_doctor.loaders.trainer.folder import enum_value
@@ -20,8 +21,11 @@ _LONGEST_INT_BITS = 14_000  # Python refuses to print more than 4,300 digits.
 
 
 def sanitized(root: Value, path: str, *, opened: Callable[[Any], Value] | None = None, strict: bool = True) -> Any:
-    """`opened` turns a live object into inert values, one level at a time. Without `strict`, whatever Python's `json`
-    can write stays as it is: NaN, secrets, and strings that spell a tensor."""
+    """Make a copy of a tree that `json.dumps` takes, with shared values repeated.
+
+    `opened` turns a live object into inert values, one level at a time. Without `strict`, whatever Python's `json`
+    can write stays as it is: NaN, secrets, and strings that spell a tensor.
+    """
     return descend(_Sanitizer(path, opened or (lambda value: value), strict).visit(root), path)
 
 
@@ -102,12 +106,10 @@ class _Sanitizer:
 
 
 def simplified(value: Value) -> Value:
-    """A dict, a sequence or a scalar, whose members may still be anything."""
+    """Turn a value into a dict, a sequence or a scalar, whose members may still be anything."""
     match enum_value(value):
         case Instance("torch.device", [str(kind), int(index)]):
             return f"{kind}:{key_text(index)}"
-        case Instance(name, parts) if name.startswith("pathlib.") and all(isinstance(part, str) for part in parts):
-            return re.sub(r"(?<=[/\\])/", "", "/".join(parts))
         case Instance() as instance:
             return _described(instance)
         case Symbol(name):
@@ -129,8 +131,11 @@ def simplified(value: Value) -> Value:
 
 
 def _described(instance: Instance) -> Value:
-    if not instance.fields and (instance.items or instance.elements):
+    if (text := as_text(instance)) is not None:
+        return text
+    fields = instance.fields
+    if not fields and (instance.items or instance.elements):
         return instance.items or instance.elements  # A subclass of dict or list.
-    parts = {"args": instance.args, "kwargs": instance.kwargs, "items": instance.items, "elements": instance.elements}
-    state = instance.fields or ({} if instance.state is None else {"state": instance.state})
-    return {_CLASS: instance.name, **{name: part for name, part in parts.items() if part}, **state}
+    if not fields and instance.state is not None:
+        fields = {"state": instance.state}
+    return {_CLASS: instance.name, **call_parts(instance), **fields}

@@ -14,7 +14,7 @@ from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId,
 
 
 def read_pickle(data: bytes, path: str, start: int = 0) -> Pickle:
-    """Never raises on bad input: the result has a `fault`, and all that happened before it."""
+    """Parse one pickle. Bad input never raises: the result has a `fault`, and all that happened before it."""
     machine = _Machine(data, path, start)
     result = machine.result
     try:

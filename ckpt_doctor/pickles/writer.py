@@ -18,7 +18,7 @@ _ENCODE = Global("_codecs", "encode")
 
 
 def write_pickle(root: Node, path: str) -> bytes:
-    """What is shared or cyclic stays so. `path` is for messages."""
+    """Pickle the nodes, with what is shared or cyclic staying so. `path` is for messages."""
     writer = _PickleWriter(path)
     descend(writer.each([root]), path)
     return bytes(writer.data + op.STOP)
@@ -46,9 +46,12 @@ class _PickleWriter:
                 yield self._visit(node)
 
     def _at_once(self, node: Node) -> bool:
+        """Write a node if that takes no descent, and say whether it did."""
         kind = type(node)
-        if node is None or kind is bool:
-            self.data += op.NONE if node is None else op.NEWTRUE if node else op.NEWFALSE
+        if node is None:
+            self.data += op.NONE
+        elif kind is bool:
+            self.data += op.NEWTRUE if node else op.NEWFALSE
         elif kind is float:
             self.data += op.BINFLOAT + struct.pack(">d", node)
         elif kind is int and -(1 << 31) <= node < 1 << 31:
@@ -91,7 +94,8 @@ class _PickleWriter:
             yield from self._fill(node.entries, op.SETITEMS)
         elif kind is tuple:
             # One that is reached again from inside is written twice. The copies are equal, and need no POP.
-            self.data += op.MARK if len(node) > 3 else b""
+            if len(node) > 3:
+                self.data += op.MARK
             yield from self.each(node)
             self._put(node, op.TUPLE if len(node) > 3 else _SMALL_TUPLES[len(node)])
         elif kind is PersistentId:
@@ -138,7 +142,7 @@ def _key(node: Node) -> Hashable:
 
 
 def _as_call(node: bytes | bytearray | Set) -> Call:
-    """What later protocols have opcodes for."""
+    """Spell as a call what later protocols have opcodes for."""
     if isinstance(node, Set):
         return Call("REDUCE", Global("builtins", "frozenset" if node.frozen else "set"), (node.elements,))
     if isinstance(node, bytearray):

@@ -26,7 +26,7 @@ class Description(str):
 
 
 def outline(name: str, root: Value, path: str, depth: int | None) -> Any:
-    """With a depth it is brief: deeper values are counted, and long lists and texts cut."""
+    """Describe a tree. With a depth it is brief: deeper values are counted, and long lists and texts cut."""
     return _Outliner(path, is_brief=depth is not None).visit(name, root, _DEEPEST if depth is None else depth)
 
 
@@ -54,28 +54,38 @@ class _Outliner:
         return members
 
     def _most(self, are_numbered: bool) -> int:
-        return (
-            min(self._room, _NUMBERED_IN_BRIEF if are_numbered else _NAMED_IN_BRIEF) if self._is_brief else self._room
-        )
+        """How many members of one container are shown."""
+        if not self._is_brief:
+            return self._room
+        return min(self._room, _NUMBERED_IN_BRIEF if are_numbered else _NAMED_IN_BRIEF)
 
     def _mapping(self, value: dict[Value, Value], depth: int) -> dict[str, Any]:
         members: dict[str, Any] = {}
-        for key, member in islice(value.items(), self._most(isinstance(next(iter(value), None), int))):
+        are_numbered = isinstance(next(iter(value), None), int)
+        for key, member in islice(value.items(), self._most(are_numbered)):
             name = key_text(simplified(key))[:1000]
             label = f"{REDACTED} ({len(members)})" if is_secret(None, name) else name
-            members[label if label not in members else f"{label} ({len(members)})"] = self.visit(
-                name, member, depth - 1
-            )
+            if label in members:
+                label = f"{label} ({len(members)})"
+            members[label] = self.visit(name, member, depth - 1)
             if self._room <= 0:
                 break
-        return members | ({"...": Description(f"<{rest:,} more>")} if (rest := len(value) - len(members)) else {})
+        if len(members) < len(value):
+            members["..."] = Description(f"<{len(value) - len(members):,} more>")
+        return members
 
     def _sequence(self, value: list[Value] | tuple[Value, ...], depth: int) -> list[Any]:
-        members = [self.visit("", member, depth - 1) for member in value[: self._most(True)] if self._room > 0]
-        return members + ([Description(f"<{rest:,} more>")] if (rest := len(value) - len(members)) else [])
+        members = []
+        for member in value[: self._most(are_numbered=True)]:
+            if self._room <= 0:
+                break
+            members.append(self.visit("", member, depth - 1))
+        if len(members) < len(value):
+            members.append(Description(f"<{len(value) - len(members):,} more>"))
+        return members
 
     def _numbers(self, value: AnyTensor | Array) -> Any:
-        """A tensor that the key names is spelled out if it is short; any other only if it is one number at hand."""
+        """Describe a tensor. A short one that the key names is spelled out, and so is any single local number."""
         if isinstance(value, Array):
             if (converted := value.as_tensor(self._path)) is None:
                 return Description(f"<numpy {value.descr} {list(value.shape)}>")

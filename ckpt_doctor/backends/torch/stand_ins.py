@@ -13,7 +13,7 @@ class Pickled(NamedTuple):
 
 
 class StandIn:
-    """Has the object's attributes, so `args.lr` and `vars(args)` work, and the rest in `_pickled`."""
+    """A stand-in with the object's attributes, so `args.lr` and `vars(args)` work, and the rest in `_pickled`."""
 
     __slots__ = ()
     _pickled: Pickled

@@ -29,7 +29,7 @@ def import_torch(path: str) -> Any:
 
 
 class TorchTensors:
-    """All on the CPU. torch's own errors are left to the caller."""
+    """Makes tensors on the CPU. torch's own errors are left to the caller."""
 
     def __init__(self, reader: CheckedReader, path: str) -> None:
         self.torch, self._reader, self._path = import_torch(path), reader, path
@@ -40,7 +40,7 @@ class TorchTensors:
         return self._empty(tensor.dtype).set_(self._read(tensor), 0, tensor.shape, row_major(tensor.shape))
 
     def view(self, tensor: Tensor) -> Any:
-        """As it was saved: on one storage with the other views of it."""
+        """Make a tensor as it was saved: on one storage with the other views of it."""
         view = view_of(tensor)
         made = self._empty(tensor.dtype).set_(self._shared(view.buffer), view.offset, tensor.shape, view.strides)
         made = made.conj() if view.conj else made

@@ -35,7 +35,7 @@ class TreeEncoder:
         self._objects = [self._object(value, where) for value, where in self._found]
 
     def json(self) -> bytes:
-        """A line for each object and storage."""
+        """Give the whole document, with a line for each object and storage."""
 
         def lines(rows: list[Json]) -> str:
             return "[" + ",".join(f"\n  {json.dumps(row, allow_nan=False)}" for row in rows) + "]"
@@ -44,6 +44,7 @@ class TreeEncoder:
         return f'{{"root": {json.dumps(self._root)},\n {tables}}}\n'.encode()
 
     def _value(self, value: Value, above: str, key: Value) -> Json:
+        """Give a small value inline, and any other as a reference into the table."""
         if isinstance(value, OddKey):
             value = value.value
         if value is None or (isinstance(value, int) and abs(value) < 1 << 53):
@@ -106,16 +107,23 @@ class TreeEncoder:
         view = view_of(tensor)
         shape = tensor.shape if view.strides == row_major(tensor.shape) else (tensor.numel,)
         number = self._storages.number(view.buffer, _label(where), tensor.dtype, shape)
-        return {"storage": number, "offset": view.offset, "strides": view.strides, **_set(conj=view.conj, neg=view.neg)}
+        return {
+            "storage": number,
+            "offset": view.offset,
+            "strides": view.strides,
+            **_unless_empty(conj=view.conj, neg=view.neg),
+        }
 
     def _described(self, tensor: AnyTensor, where: str) -> Json:
-        flags = _set(requires_grad=tensor.requires_grad, parameter=tensor.is_parameter, subclass=tensor.subclass)
-        attributes = _set(attributes=self._value(tensor.attributes, where, ""))
+        flags = _unless_empty(
+            requires_grad=tensor.requires_grad, parameter=tensor.is_parameter, subclass=tensor.subclass
+        )
+        attributes = _unless_empty(attributes=self._value(tensor.attributes, where, ""))
         return {"dtype": tensor.dtype.name, "shape": tensor.shape, **flags, **attributes}
 
     def _array(self, array: Array, where: str) -> Json:
         described = {"type": "array", "descr": array.descr, "shape": array.shape}
-        described |= _set(fortran=array.fortran, scalar=array.is_scalar)
+        described |= _unless_empty(fortran=array.fortran, scalar=array.is_scalar)
         if isinstance(array.data, list):
             return {**described, "items": self._items(array.data, where)}
         if array.is_scalar:
@@ -130,7 +138,7 @@ class TreeEncoder:
         }
 
     def _instance(self, made: Instance, where: str) -> Json:
-        parts = _set(
+        parts = _unless_empty(
             args=self._items(made.args, where),
             kwargs=self._pairs(made.kwargs, where),
             items=self._pairs(made.items, where),
@@ -139,7 +147,8 @@ class TreeEncoder:
         return {"type": "object", "class": made.name, **parts, "state": self._value(made.state, where, "")}
 
 
-def _set(**fields: Json) -> Json:
+def _unless_empty(**fields: Json) -> Json:
+    """Keep the fields that differ from their empty default."""
     return {name: value for name, value in fields.items() if value}
 
 

@@ -4,7 +4,7 @@ A tree is made of None, bool, int, float, complex, str, bytes, bytearray, list, 
 `core.tensors`, and the classes below. It can be shared, cyclic and deep: see `core.values.descent`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,7 +77,7 @@ class Array:
     is_scalar: bool = False
 
     def as_tensor(self, path: str) -> Tensor | None:
-        """None if torch has no such dtype."""
+        """Give the same numbers as a tensor, or None if torch has no such dtype."""
         dtype = _NUMPY_CODES.get(self.descr[1:])
         if dtype is None or not isinstance(self.data, bytes):
             return None
@@ -92,6 +92,27 @@ _NUMPY_CODES = {"b1": DTYPES["bool"]} | {
     for kind, sizes in {"int": (1, 2, 4, 8), "uint": (1, 2, 4, 8), "float": (2, 4, 8), "complex": (8, 16)}.items()
     for size in sizes
 }
+
+
+def safe_to_hash(key: Any, most_parts: int = 64, accepts: Callable[[Any], bool] | None = None) -> bool:
+    """Whether a value can be a key, and `accepts` holds for each thing in it that is no tuple.
+
+    Hashing a deep tuple crashes CPython, and one that shares its parts can take forever.
+    """
+    parts = [key]
+    for part in parts:
+        if isinstance(part, tuple):
+            if len(parts) + len(part) > most_parts:
+                return False
+            parts.extend(part)
+        elif type(part).__hash__ is None or (accepts is not None and not accepts(part)):
+            return False
+    return True
+
+
+def as_key(key: Value) -> Value:
+    """Give a value as it is if it is safe to hash, and else wrapped in an `OddKey`."""
+    return key if safe_to_hash(key) else OddKey(key)
 
 
 def fields_of(state: Value) -> dict[Value, Value]:
@@ -131,7 +152,10 @@ def children(value: Value) -> Iterator[tuple[Value, Value]]:
         yield from enumerate(value.elements)
         yield from ((f"args.{i}", arg) for i, arg in enumerate(value.args))
         yield from value.kwargs.items()
-        yield from value.fields.items() or ([] if value.state is None else [("state", value.state)])
+        if fields := value.fields:
+            yield from fields.items()
+        elif value.state is not None:
+            yield "state", value.state
     elif isinstance(value, SpecialTensor):
         yield from ((f"args.{i}", arg) for i, arg in enumerate(value.args))
         yield from fields_of(value.attributes).items()

@@ -15,13 +15,13 @@ from ckpt_doctor.core.tensors.dtypes import BY_SAFETENSORS_CODE, FLOAT4_PAIR
 from ckpt_doctor.core.tensors.recipes import Tensor, is_shape
 from ckpt_doctor.core.text import counted
 from ckpt_doctor.core.values.descent import collector_paused
-from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.formats.file import File, FileFormat
 
 _LENGTH_SIZE = 8
 
 
 def load_safetensors(reader: Reader) -> File:
-    file = File(reader.source, "safetensors")
+    file = File(reader.source, FileFormat.SAFETENSORS)
     try:
         with collector_paused():
             _read(file, reader)

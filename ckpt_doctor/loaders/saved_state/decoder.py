@@ -8,17 +8,18 @@ from typing import Any
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.tensors.dtypes import DTYPES, UINT8
 from ckpt_doctor.core.tensors.recipes import AnyTensor, RawStorage, SpecialTensor, is_shape
-from ckpt_doctor.core.values.descent import Descent, descend
-from ckpt_doctor.core.values.tree import Array, Instance, Members, Ordered, Size, Symbol, Value
-from ckpt_doctor.loaders.formats.torch.rebuild import hashable
+from ckpt_doctor.core.values.descent import PENDING, Descent, descend
+from ckpt_doctor.core.values.tree import Array, Instance, Members, Ordered, Size, Symbol, Value, as_key
 from ckpt_doctor.loaders.formats.torch.tensor_calls import view
 
 Json = Any
-_PENDING = object()
 
 
 class TreeDecoder:
-    """First every object is made empty, then the tuples around them, and then they are filled: so cycles close."""
+    """Makes the values of a table of objects.
+
+    First every object is made empty, then the tuples around them, and then they are filled: so cycles close.
+    """
 
     def __init__(self, objects: list[Json], storages: list[Storage], path: str) -> None:
         self._objects, self._storages, self._path = objects, dict(enumerate(storages)), path
@@ -26,7 +27,7 @@ class TreeDecoder:
 
     def root(self, reference: Json) -> Value:
         for number in self._made:
-            if self._made[number] is _PENDING:
+            if self._made[number] is PENDING:
                 descend(self._tuple(number), self._path)
         for number, entry in enumerate(self._objects):
             self._fill(self._made[number], entry)
@@ -46,7 +47,7 @@ class TreeDecoder:
         return list(map(self._value, written))
 
     def _pairs(self, written: Json) -> dict[Value, Value]:
-        return {hashable(self._value(key)): self._value(value) for key, value in written}
+        return {as_key(self._value(key)): self._value(value) for key, value in written}
 
     def _empty(self, entry: Json) -> Value:
         match entry:
@@ -57,7 +58,7 @@ class TreeDecoder:
             case {"type": "list"}:
                 return []
             case {"type": "tuple" | "size" | "complex"}:
-                return _PENDING
+                return PENDING
             case {"type": "set" | "frozenset" as kind}:
                 return Members([], kind == "frozenset")
             case {"type": "object", "class": str(name)}:
@@ -105,7 +106,7 @@ class TreeDecoder:
     def _tuple(self, number: int) -> Descent[None]:
         entry = self._objects[number]
         for item in entry["items"]:
-            if self._value(item) is _PENDING:
+            if self._value(item) is PENDING:
                 yield self._tuple(item["ref"])
         match entry["type"], self._items(entry["items"]):
             case "tuple", items:
@@ -124,11 +125,10 @@ class TreeDecoder:
             case list(items) | Members(items) | Array(data=list(items)):
                 items += self._items(entry["items"])
             case Instance():
-                made.args, made.elements = (
-                    tuple(self._items(entry.get("args", ()))),
-                    self._items(entry.get("elements", ())),
-                )
-                made.kwargs, made.items = self._pairs(entry.get("kwargs", ())), self._pairs(entry.get("items", ()))
+                made.args = tuple(self._items(entry.get("args", ())))
+                made.kwargs = self._pairs(entry.get("kwargs", ()))
+                made.items = self._pairs(entry.get("items", ()))
+                made.elements = self._items(entry.get("elements", ()))
                 made.state = self._value(entry["state"])
             case SpecialTensor():
                 made.args = tuple(self._items(entry["args"]))

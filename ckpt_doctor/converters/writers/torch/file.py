@@ -1,6 +1,6 @@
 """A torch file that loads under `weights_only=True` with no allowlist."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 
 from ckpt_doctor.analyzer.safety.releases import Release
 from ckpt_doctor.converters.writers.torch.plain import make_plain
@@ -8,7 +8,7 @@ from ckpt_doctor.converters.writers.torch.zip import TorchZip
 from ckpt_doctor.core.tensors.dtypes import UINT8, DType
 from ckpt_doctor.core.tensors.recipes import AnyTensor, RawStorage, SpecialTensor, Tensor
 from ckpt_doctor.core.tensors.views import buffer_of, view_of
-from ckpt_doctor.core.values.descent import Descent, collector_paused, descend
+from ckpt_doctor.core.values.descent import Descent, Rewriter, collector_paused
 from ckpt_doctor.core.values.tree import Instance, Members, Ordered, Size, Symbol, Value, walk
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Set
 from ckpt_doctor.pickles.writer import write_pickle
@@ -28,8 +28,8 @@ class TorchFile(TorchZip):
     def __init__(self, name: str, root: Value, release: Release, path: str) -> None:
         with collector_paused():
             plain, changes = make_plain(root, release, path)
-            pickler = _Pickler()
-            pickle = write_pickle(descend(pickler.each([plain]), path)[0], path)
+            pickler = _Pickler(path)
+            pickle = write_pickle(pickler.rewrite(plain), path)
         self.changes = [change.text for change in changes]
         self.losses = [change.text for change in changes if not change.is_lossless]
         super().__init__(name, pickle, pickler.buffers, pickler.labels(plain))
@@ -44,39 +44,26 @@ def _call(name: str, *args: Node) -> Call:
     return Call("REDUCE", _global(name), args)
 
 
-class _Pickler:
+class _Pickler(Rewriter):
     """Plain values to the nodes that `torch.save` would write for them."""
 
-    def __init__(self) -> None:
+    leaves = (type(None), int, float, str, bytes, bytearray)
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
         self.buffers: dict[str, Tensor] = {}
         self._keys: dict[Hashable, str] = {}
         self._key_of: dict[int, str] = {}
-        self._done: dict[int, Node] = {}
 
     def labels(self, root: Value) -> dict[str, str]:
-        """For each storage, the first tensor on it."""
+        """Name each storage after the first tensor on it."""
         named = [(self._key_of[id(value)], where) for where, value in walk(root) if id(value) in self._key_of]
         return dict(reversed(named))
 
-    def each(self, values: Iterable[Value]) -> Descent[list[Node]]:
-        nodes = []
-        for value in values:
-            if value is None or isinstance(value, (int, float, str, bytes, bytearray)):
-                nodes.append(value)
-            elif id(value) in self._done:
-                nodes.append(self._done[id(value)])
-            else:
-                node = yield self._visit(value)
-                nodes.append(self._done.setdefault(id(value), node))
-        return nodes
-
-    def _visit(self, value: Value) -> Descent[Node]:
-        # What can be filled is recorded before its contents, since they may refer back to it.
+    def visit(self, value: Value) -> Descent[Node]:
         match value:
             case list():
-                node = self._done[id(value)] = []
-                node += yield from self.each(value)
-                return node
+                return (yield from self.each(value, self.record(value, [])))
             case dict():
                 return (yield from self._mapping(value))
             case Tensor() | SpecialTensor():
@@ -96,7 +83,8 @@ class _Pickler:
         return _call("builtins.complex", value.real, value.imag)
 
     def _mapping(self, mapping: dict[Value, Value]) -> Descent[Node]:
-        node = self._done[id(mapping)] = _call(_ORDERED_DICT) if isinstance(mapping, Ordered) else Mapping([])
+        node: Call | Mapping = _call(_ORDERED_DICT) if isinstance(mapping, Ordered) else Mapping([])
+        self.record(mapping, node)
         node.entries = yield from self.each(part for entry in mapping.items() for part in entry)
         if isinstance(mapping, Ordered) and isinstance(node, Call) and mapping.attributes:
             node.states = yield from self.each([mapping.attributes])
@@ -122,8 +110,13 @@ class _Pickler:
         args: list[Node] = [storage, view.offset, tensor.shape, view.strides, requires_grad, _call(_ORDERED_DICT)]
         if not dtype.storage:
             args.append(Global("torch", dtype.name))
-        if view.conj or view.neg:
-            args.append(Mapping(["conj", True] * view.conj + ["neg", True] * view.neg))
+        signs: list[Node] = []
+        if view.conj:
+            signs += ["conj", True]
+        if view.neg:
+            signs += ["neg", True]
+        if signs:
+            args.append(Mapping(signs))
         return _call(_REBUILD + ("tensor_v2" if dtype.storage else "tensor_v3"), *args)
 
     def _storage(self, user: Tensor | RawStorage, buffer: Tensor, dtype: DType) -> PersistentId:

@@ -1,6 +1,6 @@
 """A tree reduced to what one torch release loads with no allowlist, and what had to change."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.tensors.dtypes import DType
 from ckpt_doctor.core.tensors.recipes import AnyTensor, RawStorage, SpecialTensor, Tensor
 from ckpt_doctor.core.text import fold_numbers
-from ckpt_doctor.core.values.descent import Allowance, Descent, descend
+from ckpt_doctor.core.values.descent import Allowance, Descent, Rewriter
 from ckpt_doctor.core.values.torch_constants import is_counter, is_torch_constant
 from ckpt_doctor.core.values.tree import (
     Array,
@@ -24,14 +24,14 @@ from ckpt_doctor.core.values.tree import (
     Value,
     fields_of,
     key_text,
+    safe_to_hash,
 )
-from ckpt_doctor.loaders.layouts.state_dicts import is_module
+from ckpt_doctor.loaders.layouts.flattening import is_module
 from ckpt_doctor.pickles.writer import fits_long1
 
 _ALWAYS_PLAIN = frozenset({type(None), bool, float, str})
 _SPARSE = "torch._utils._rebuild_sparse_tensor"
 _TENSOR_PROPERTIES = frozenset({"data", "device", "dtype", "grad", "layout", "name", "requires_grad", "shape", "T"})
-_LARGEST_KEY = 64
 
 
 class Change(NamedTuple):
@@ -45,7 +45,7 @@ class Change(NamedTuple):
 def make_plain(root: Value, release: Release, path: str) -> tuple[Value, list[Change]]:
     """Make a new tree, shared and cyclic as the old one is, and list its changes. Refuses a dtype the release lacks."""
     reducer = _Reducer(release, path)
-    plain = descend(reducer.each([("", root)], ""), path)[0]
+    plain = reducer.rewrite(root)
     changes = [
         Change(f"{label or 'the whole file'}: {change.text}", change.is_lossless)
         for change, places in reducer.changes.items()
@@ -54,52 +54,56 @@ def make_plain(root: Value, release: Release, path: str) -> tuple[Value, list[Ch
     return plain, changes
 
 
-class _Reducer:
+class _Reducer(Rewriter):
+    leaves = tuple(_ALWAYS_PLAIN)
+
     def __init__(self, release: Release, path: str) -> None:
-        self._release, self._path = release, path
+        super().__init__(path)
+        self.changes: dict[Change, list[str]] = {}
+        self._release = release
         self._allowance = Allowance(path)
         self._modules = Modules(path, self._allowance)
-        # The original is kept beside the result, or the id of a short-lived one would be used again.
-        self._done: dict[int, tuple[Value, Value]] = {}
-        self.changes: dict[Change, list[str]] = {}
+        self._place: tuple[str, Value] = "", ""
+        """The dotted path above the value that is visited next, and its key there."""
 
-    def each(self, named: Iterable[tuple[Value, Value]], above: str) -> Descent[list[Value]]:
-        values = []
-        for key, value in named:
-            if type(value) in _ALWAYS_PLAIN or (type(value) is int and fits_long1(value)):
-                values.append(value)
-            elif id(value) in self._done:
-                values.append(self._done[id(value)][1])
-            else:
-                where = ".".join(filter(None, (above[-500:], key_text(key)[:500])))
-                values.append(self._record(value, (yield self._visit(value, where))))
-        return values
+    def at_once(self, value: Value) -> Value:
+        return value if type(value) is int and fits_long1(value) else super().at_once(value)
 
-    def _record(self, value: Value, plain: Value) -> Value:
-        return self._done.setdefault(id(value), (value, plain))[1]
+    def _each_named(self, named: Iterable[tuple[Value, Value]], above: str) -> Descent[list[Value]]:
+        """Rewrite values that come with their keys, so that a change can say where it was made."""
+
+        def values() -> Iterator[Value]:
+            for key, value in named:
+                self._place = above, key
+                yield value
+
+        return self.each(values())
 
     def _changed(self, where: str, what: str, is_lossless: bool = False) -> None:
         self.changes.setdefault(Change(what, is_lossless), []).append(where)
 
-    def _visit(self, value: Value, where: str) -> Descent[Value]:
+    def visit(self, value: Value) -> Descent[Value]:
+        above, key = self._place
+        where = ".".join(filter(None, (above[-500:], key_text(key)[:500])))
         replaced = []
         while (substitute := self._substitute(value)) is not None:
             self._changed(where, f"{_name(value)} became {substitute.described}", substitute.is_lossless)
             replaced.append(value)
             value = substitute.value
-            if id(value) in self._done:
-                return self._done[id(value)][1]
+            if id(value) in self.results:
+                return self.results[id(value)]
             if len(replaced) > 100:  # A forged object can be its own argument.
                 value = _name(value)
         if isinstance(value, (list, dict)):
             # Recorded before its contents, since they may refer back to it, or to an object that it stands for.
             plain = type(value)()
             for original in (*replaced, value):
-                self._record(original, plain)
+                self.record(original, plain)
             return (yield from self._fill(plain, value, where))
         return (yield from self._rebuild(value, where))
 
     def _substitute(self, value: Value) -> Substitute | None:
+        """Choose what replaces a value that the release would refuse. What it holds is looked at later."""
         allows = self._release.allows
         match value:
             case int() if not fits_long1(value):
@@ -116,18 +120,18 @@ class _Reducer:
                 return Substitute(name, "its name")
             case ("MT19937", Array() as key, *rest) if type(value) is tuple:
                 # numpy's `set_state` takes a list in any release, and Trainer calls it on resuming.
-                words = for_array(key, self._path, self._allowance).value
+                words = for_array(key, self.path, self._allowance).value
                 return Substitute(("MT19937", words, *rest), "one whose key is a list", is_lossless=True)
             case {"bit_generator": "MT19937", "state": {"key": Array() as key} as state} if type(value) is dict:
-                words = for_array(key, self._path, self._allowance).value
+                words = for_array(key, self.path, self._allowance).value
                 return Substitute(
                     value | {"state": state | {"key": words}}, "one whose key is a list", is_lossless=True
                 )
             case Array():
-                tensor = None if value.is_scalar else value.as_tensor(self._path)
+                tensor = None if value.is_scalar else value.as_tensor(self.path)
                 if tensor is not None and allows(f"torch.{tensor.dtype}"):
                     return Substitute(tensor, "a tensor")
-                return for_array(value, self._path, self._allowance)
+                return for_array(value, self.path, self._allowance)
             case SpecialTensor() if value.kind != "sparse" and (value.kind == "wrapped" or not self._rebuilds(value)):
                 return for_special(value)
             case Instance() if not (is_torch_constant(value) or is_counter(value)):
@@ -139,23 +143,25 @@ class _Reducer:
 
     def _fill(self, plain: Value, value: list[Value] | dict[Value, Value], where: str) -> Descent[Value]:
         if isinstance(value, list):
-            plain += yield from self.each(enumerate(value), where)
+            plain += yield from self._each_named(enumerate(value), where)
             return plain
         keys = yield from self._keys(value, where)
-        plain.update(zip(keys, (yield from self.each(zip(keys, value.values(), strict=True), where)), strict=True))
+        plain.update(
+            zip(keys, (yield from self._each_named(zip(keys, value.values(), strict=True), where)), strict=True)
+        )
         if isinstance(value, Ordered):
             plain.attributes = yield from self._attributes(fields_of(value.attributes), where)
         return plain
 
     def _keys(self, mapping: dict[Value, Value], where: str) -> Descent[list[Value]]:
-        """No entry is lost: a key that becomes unhashable, or equal to another, is replaced by a unique string."""
+        """Rewrite a dict's keys. One that becomes unhashable, or equal to another, is replaced by a unique string."""
         keys: list[Value] = list(mapping)
         if _ALWAYS_PLAIN.issuperset(map(type, keys)):
             return keys
         keys, taken = [], set(keys)
         for key in mapping:
             original = key.value if isinstance(key, OddKey) else key
-            [plain] = yield from self.each([(key, original)], where)
+            [plain] = yield from self._each_named([(key, original)], where)
             if isinstance(plain, (list, dict, Members)):
                 plain = tuple(plain.items if isinstance(plain, Members) else _contents(plain))
                 self._changed(where, f"a key that is {_name(original)} became a tuple")
@@ -176,23 +182,25 @@ class _Reducer:
             case Tensor() | SpecialTensor():
                 return (yield from self._tensor(value, where))
             case tuple() if not isinstance(value, (Size, RawStorage)):
-                return tuple((yield from self.each(enumerate(value), where)))
+                return tuple((yield from self._each_named(enumerate(value), where)))
             case Members():
-                return Members((yield from self.each(enumerate(value.items), where)))
+                return Members((yield from self._each_named(enumerate(value.items), where)))
             case Instance():
-                return Instance(value.name, tuple((yield from self.each((("", a) for a in value.args), where))))
+                return Instance(value.name, tuple((yield from self._each_named((("", a) for a in value.args), where))))
         return value
 
     def _tensor(self, tensor: AnyTensor, where: str) -> Descent[AnyTensor]:
         self._require(tensor.dtype, where)
-        fields = fields_of(tensor.attributes) or ({} if not tensor.attributes else {"state": tensor.attributes})
+        fields = fields_of(tensor.attributes)
+        if tensor.attributes and not fields:
+            fields = {"state": tensor.attributes}
         if tensor.subclass:
             self._changed(where, f"{tensor.subclass} became a plain tensor")
             # Setting one of these on a plain tensor would fail, or replace its values.
             fields = {f"saved_{name}" if name in _TENSOR_PROPERTIES else name: each for name, each in fields.items()}
         plain = replace(tensor, subclass=None, attributes=(yield from self._attributes(fields, where)))
         if isinstance(plain, SpecialTensor):
-            plain.args = tuple((yield from self.each(enumerate(plain.args), where)))
+            plain.args = tuple((yield from self._each_named(enumerate(plain.args), where)))
             plain.function = _SPARSE if plain.kind == "sparse" else plain.function
         return plain
 
@@ -201,7 +209,7 @@ class _Reducer:
         if not self._release.allows(name):
             message = f"{where or 'the tensor'} has dtype {dtype}, which torch {self._release.name} does not load"
             first = next(release.name for release in RELEASES if release.allows(name))
-            raise refusal(Code.UNSUPPORTED_TENSOR, self._path, message, f"choose a release that does: --torch {first}")
+            raise refusal(Code.UNSUPPORTED_TENSOR, self.path, message, f"choose a release that does: --torch {first}")
 
 
 def _contents(container: list[Value] | dict[Value, Value]) -> Iterable[Value]:
@@ -209,16 +217,14 @@ def _contents(container: list[Value] | dict[Value, Value]) -> Iterable[Value]:
 
 
 def _stays_hashable(value: Value) -> bool:
-    """Whether it can be a key or be in a set as it is. Nothing large or deep is, since that is unsafe to hash."""
-    parts = [value]
-    for part in parts:
-        if type(part) in (tuple, Size) and len(parts) + len(part) <= _LARGEST_KEY:
-            parts.extend(part)
-        elif isinstance(part, Instance) and is_torch_constant(part):
-            continue
-        elif not (part is None or isinstance(part, (int, float, complex, str, bytes, Symbol, Tensor))):
-            return False
-    return True
+    """Whether a value can be a key, or be in a set, as it is and once it is loaded."""
+    return safe_to_hash(value, accepts=_loads_hashable)
+
+
+def _loads_hashable(value: Value) -> bool:
+    if isinstance(value, Instance):
+        return is_torch_constant(value)
+    return value is None or isinstance(value, (int, float, complex, str, bytes, Symbol, Tensor))
 
 
 def _name(value: Value) -> str:

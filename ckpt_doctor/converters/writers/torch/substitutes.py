@@ -1,24 +1,20 @@
 """The plain data that best stands for an object. Only the object itself is replaced, not what it holds."""
 
-import datetime
-import ntpath
-import posixpath
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
+from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.tensors.recipes import AnyTensor, RawStorage, SpecialTensor, Tensor
 from ckpt_doctor.core.values.arrays import to_numpy
 from ckpt_doctor.core.values.descent import Allowance
-from ckpt_doctor.core.values.tree import Array, Instance, Ordered, Symbol, Value, fields_of, walk
+from ckpt_doctor.core.values.objects import as_text, call_parts
+from ckpt_doctor.core.values.tree import Array, Instance, Ordered, Value, fields_of, walk
 from ckpt_doctor.loaders.formats.torch.numpy_calls import descr
-from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
-from ckpt_doctor.loaders.layouts.state_dicts import take_weights
+from ckpt_doctor.loaders.layouts.state_dicts import find_weights
 
 _MODULE_PARTS = re.compile(r"(?<![^.])_(?:modules|parameters|buffers)\.")
-_CLOCKS = {f"datetime.{kind.__name__}": kind for kind in (datetime.date, datetime.time, datetime.datetime)}
 _SEQUENCE_BOUNDS = ("start", "stop", "step")
 
 
@@ -32,6 +28,7 @@ class Substitute(NamedTuple):
 
 
 def for_instance(made: Instance) -> Substitute:
+    """Choose the simplest plain value that keeps all that an object holds."""
     fields, args = made.fields, made.args
     if made.items or made.name == "collections.defaultdict":
         if not fields:
@@ -39,29 +36,36 @@ def for_instance(made: Instance) -> Substitute:
         return Substitute(_ordered(made.items, fields), "an OrderedDict with the same attributes")
     if (made.elements and not fields) or made.name == "collections.deque":
         return Substitute(made.elements, "a list")
-    if made.name.startswith("omegaconf.") and (held := {"_content", "_val"}.intersection(fields)):
-        return Substitute(fields[min(held)], "its value, with interpolations unresolved")
-    if (text := _as_text(made)) is not None:
+    if made.name.startswith("omegaconf."):
+        for name in ("_content", "_val"):
+            if name in fields:
+                return Substitute(fields[name], "its value, with interpolations unresolved")
+    if (text := as_text(made)) is not None:
         return Substitute(text, "a string")
+    if described := descr(made):
+        return Substitute(described[0], "a string")
     if made.name in ("builtins.range", "builtins.xrange", "builtins.slice") and len(args) == 3:
         return Substitute(dict(zip(_SEQUENCE_BOUNDS, args, strict=True)), "a dict of start, stop and step")
     if not (args or made.kwargs or made.elements) and (fields or made.state is None):
         return Substitute(fields, "a dict of its attributes")
     if not (made.kwargs or made.elements or made.state):
         return Substitute(args[0], "its value") if len(args) == 1 else Substitute(args, "a tuple of its arguments")
-    parts = {"args": args, "kwargs": made.kwargs, "elements": made.elements}
-    return _parts({name: part for name, part in parts.items() if part}, made.state)
+    return _parts(call_parts(made), made.state)
 
 
 def for_special(tensor: SpecialTensor) -> Substitute:
-    """A wrapper such as DTensor never becomes its inner tensor, which is only a shard or packed data."""
+    """Turn a special tensor into a dict of its parts.
+
+    A wrapper such as DTensor never becomes its inner tensor, which is only a shard or packed data.
+    """
     if tensor.kind == "wrapped" and (fields := fields_of(tensor.attributes)):
         return Substitute({"shape": tensor.shape, **fields}, "a dict of its shape and attributes")
     return _parts({"args": tensor.args}, tensor.attributes)
 
 
 def _parts(parts: dict[str, Value], state: Value) -> Substitute:
-    parts |= {} if state is None else {"state": state}
+    if state is not None:
+        parts["state"] = state
     return Substitute(parts, f"a dict of its {' and '.join(parts)}")
 
 
@@ -69,32 +73,6 @@ def _ordered(items: dict[Value, Value], attributes: dict[Value, Value]) -> Order
     ordered = Ordered(items)
     ordered.attributes = attributes or None
     return ordered
-
-
-def _as_text(made: Instance) -> str | None:
-    match made.name, made.args, made.state:
-        case "builtins.getattr", [Symbol(outer), str(inner)], None:
-            return f"{outer}.{inner}"
-        case "numpy.dtype", _, _ if described := descr(made):
-            return described[0]
-        case name, [bytes(packed), *zone], None if name in _CLOCKS:
-            return _iso_format(_CLOCKS[name], packed, zone)
-        case name, parts, None if name.startswith("pathlib.") and all(isinstance(part, str) for part in parts):
-            return (ntpath if "Windows" in name else posixpath).join("", *parts) or "."
-    return None
-
-
-def _iso_format(kind: Callable[..., Value], packed: bytes, zone: list[Value]) -> str | None:
-    """None for malformed bytes, and for a time zone that is more than a fixed offset."""
-    try:
-        match zone:
-            case []:
-                return str(kind(packed).isoformat())
-            case [Instance("datetime.timezone", [Instance("datetime.timedelta", [int(days), int(seconds), 0]), *_])]:
-                return str(kind(packed, datetime.timezone(datetime.timedelta(days, seconds))).isoformat())
-    except (TypeError, ValueError, OverflowError):
-        pass
-    return None
 
 
 def for_array(array: Array, path: str, allowance: Allowance) -> Substitute:
@@ -121,10 +99,12 @@ class Modules:
         self._detached: dict[AnyTensor, AnyTensor] = {}
 
     def substitute(self, module: Instance) -> Substitute:
-        found = Checkpoint(self._path, "", "", state=module)
-        take_weights(found, "")
-        weights = found.weights
-        if found.faults or any(isinstance(t, SpecialTensor) and t.kind == "opaque" for t in weights.values()):
+        try:
+            found = find_weights(module, "", self._path)
+        except CheckpointError:
+            return for_instance(module)
+        weights = found.tensors
+        if any(isinstance(each, SpecialTensor) and each.kind == "opaque" for each in weights.values()):
             return for_instance(module)
         taken, others = set(map(id, weights.values())), {}
         for where, value in walk(module):

@@ -10,7 +10,7 @@ from ckpt_doctor.core.io.sources import InMemory, Reader
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.tensors.recipes import RawStorage
 from ckpt_doctor.core.values.tree import Value
-from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.formats.torch.persistent_ids import TorchPickle
 from ckpt_doctor.loaders.formats.torch.rebuild import Rebuilder
 from ckpt_doctor.pickles.nodes import Node, Pickle
@@ -27,7 +27,7 @@ def load_pickled(reader: Reader, *, is_nested: bool = False) -> File:
     stream = PickleStream(reader, 0, reader.source.size)
     first = stream.next()
     is_legacy = type(first.root) is int and first.root == MAGIC
-    file = File(reader.source, "torch-legacy" if is_legacy else "pickle", pickles=[first])
+    file = File(reader.source, FileFormat.TORCH_LEGACY if is_legacy else FileFormat.PICKLE, pickles=[first])
     try:
         if is_legacy:
             _read_legacy(file, reader, stream, is_nested)
@@ -40,7 +40,7 @@ def load_pickled(reader: Reader, *, is_nested: bool = False) -> File:
 
 def main_pickle(file: File) -> Pickle:
     """The pickle that holds the saved object. In the legacy format three others come before it."""
-    return file.pickles[3 if file.format == "torch-legacy" else 0]
+    return file.pickles[3 if file.format == FileFormat.TORCH_LEGACY else 0]
 
 
 def storage_from_bytes(path: str, data: bytes) -> Value:

@@ -1,50 +1,49 @@
 """Turns a pickle's nodes into values. The calls that make plain data or tensors are understood, never made."""
 
 from collections.abc import Callable
-from typing import Any
 
 from ckpt_doctor.core.findings import corrupt
-from ckpt_doctor.core.values.descent import Allowance, Descent, collector_paused, descend
-from ckpt_doctor.core.values.tree import Instance, Members, OddKey, Ordered, Size, Symbol, Value
+from ckpt_doctor.core.values.descent import PENDING, Allowance, Descent, Rewriter, collector_paused
+from ckpt_doctor.core.values.tree import Instance, Members, Ordered, Size, Symbol, Value, as_key
 from ckpt_doctor.loaders.formats.torch import numpy_calls, tensor_calls
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Pickle, Python2Text, Set, pairs
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes, bytearray, Python2Text})
 _RENAMED = {"__builtin__": "builtins", "copy_reg": "copyreg"}
-_LARGEST_KEY = 64
-_PENDING = object()
 
 
 def symbol_name(name: Global) -> str:
     return f"{_RENAMED.get(name.module, name.module)}.{name.name}"
 
 
-class Rebuilder:
-    """`resolve` gives the value of a persistent id, and `load_bytes` that of a storage pickled as a whole file."""
+class Rebuilder(Rewriter):
+    """Makes the values of one pickle.
+
+    `resolve` gives the value of a persistent id, and `load_bytes` that of a storage pickled as a whole file.
+    """
 
     def __init__(
         self, path: str, resolve: Callable[[Node], Value], load_bytes: Callable[[bytes], Value] | None = None
     ) -> None:
-        self._path, self._resolve, self._load_bytes = path, resolve, load_bytes
-        self._done: dict[int, Value] = {}
+        super().__init__(path)
+        self._resolve, self._load_bytes = resolve, load_bytes
         self._copies = Allowance(path)
 
     def root(self, pickle: Pickle) -> Value:
-        """Raises `CheckpointError` if a tensor is malformed or a limit is passed."""
+        """Give the saved object. Raises `CheckpointError` if a tensor is malformed or a limit is passed."""
         for tampering in pickle.tamperings:
             if not isinstance(tampering.target, Global):
-                raise corrupt(self._path, f"the pickle uses {tampering.opcode} on a value that no pickler fills so")
+                raise corrupt(self.path, f"the pickle uses {tampering.opcode} on a value that no pickler fills so")
         with collector_paused():
-            value = self._at_once(pickle.root)
-            return descend(self._visit(pickle.root), self._path) if value is _PENDING else value
+            return self.rewrite(pickle.root)
 
-    def _at_once(self, node: Node) -> Value:
+    def at_once(self, node: Node) -> Value:
         """The value, if it takes no descent. Nearly every node of a state_dict ends here."""
         kind = type(node)
         if kind in _SCALARS:
             return node
-        value = self._done.get(id(node), _PENDING)
-        if value is not _PENDING:
+        value = self.results.get(id(node), PENDING)
+        if value is not PENDING:
             return value
         if kind is Global:
             value = Symbol(symbol_name(node))
@@ -54,70 +53,68 @@ class Rebuilder:
             value = node
         elif kind is Call and tensor_calls.is_usual(node):
             storage, offset, shape, strides, requires_grad, _ = node.args
-            value = tensor_calls.view(self._path, self._at_once(storage), offset, shape, strides, requires_grad)
+            value = tensor_calls.view(self.path, self.at_once(storage), offset, shape, strides, requires_grad)
         else:
-            return _PENDING
-        self._done[id(node)] = value
+            return PENDING
+        self.results[id(node)] = value
         return value
 
-    def _each(self, nodes: Any, values: list[Value]) -> Descent[list[Value]]:
-        for node in nodes:
-            value = self._at_once(node)
-            values.append((yield self._visit(node)) if value is _PENDING else value)
-        return values
-
-    def _visit(self, node: Node) -> Descent[Value]:
-        # What can be filled is recorded before its contents, since they may refer back to it.
-        done = self._done
+    def visit(self, node: Node) -> Descent[Value]:
         if type(node) is list:
-            return (yield from self._each(node, done.setdefault(id(node), [])))
+            return (yield from self.each(node, self.record(node, [])))
         if type(node) is Mapping:
-            return (yield from self._fill(done.setdefault(id(node), {}), node.entries))
+            return (yield from self._fill(self.record(node, {}), node.entries))
         if type(node) is Set:
-            members = done[id(node)] = Members([], node.frozen)
-            yield from self._each(node.elements, members.items)
+            members = self.record(node, Members([], node.frozen))
+            yield from self.each(node.elements, members.items)
             return members
         if type(node) is tuple:
-            return done.setdefault(id(node), tuple((yield from self._each(node, []))))
+            return tuple((yield from self.each(node)))
         return (yield from self._call(node))
 
     def _fill(self, mapping: dict[Value, Value], entries: list[Node]) -> Descent[dict[Value, Value]]:
-        for key, value in pairs((yield from self._each(entries, []))):
-            mapping[key if type(key) is str else hashable(key)] = value
+        for key, value in pairs((yield from self.each(entries))):
+            mapping[key if type(key) is str else as_key(key)] = value
         return mapping
 
     def _call(self, call: Call) -> Descent[Value]:
-        callee, args, kwargs = yield from self._each((call.callee, call.args, call.kwargs), [])
-        if id(call) in self._done:
-            return self._done[id(call)]
+        callee, args, kwargs = yield from self.each((call.callee, call.args, call.kwargs))
+        if id(call) in self.results:
+            return self.results[id(call)]
         made = Instance(_callee_name(callee), args if isinstance(args, tuple) else (args,))
         made.kwargs = kwargs if isinstance(kwargs, dict) else {}
         self._unwrap_copyreg(made)
-        if made.name == "collections.OrderedDict" and (ordered := self._ordered(made)) is not None:
-            self._done[id(call)] = ordered
+        ordered = self._ordered(made) if made.name == "collections.OrderedDict" else None
+        if ordered is not None:
+            self.results[id(call)] = ordered
             yield from self._fill(ordered, call.entries or [])
-            ordered.attributes = (yield from self._each(call.states or [None], []))[-1]
+            ordered.attributes = (yield from self.each(call.states or [None]))[-1]
             return ordered
-        self._done[id(call)] = made
+        self.results[id(call)] = made
         if call.is_filled:
             yield from self._fill(made.items, call.entries or [])
-            yield from self._each(call.elements or [], made.elements)
-            made.state = (yield from self._each(call.states or [None], []))[-1]
-        value = self._done[id(call)] = self._rebuilt_value(made, call.is_filled)
+            yield from self.each(call.elements or [], made.elements)
+            made.state = (yield from self.each(call.states or [None]))[-1]
+        value = self.results[id(call)] = self._rebuilt_value(made, call.is_filled)
         return value
 
     def _unwrap_copyreg(self, made: Instance) -> None:
-        """Protocols 0 and 1 spell the making of an object as a call to copyreg."""
+        """Turn a call to copyreg, by which protocols 0 and 1 make an object, into a call of the class."""
         if not (made.name.startswith("copyreg.") and made.args and isinstance(made.args[0], Symbol)):
             return
         if made.name == "copyreg.__newobj__":
             made.name, made.args = made.args[0].name, made.args[1:]
         elif made.name == "copyreg._reconstructor" and len(made.args) == 3:
             made.name, base = made.args[0].name, made.args[2]
-            self._copies.spend(len(base) if isinstance(base, (dict, list)) else 0)
-            made.items = dict(base) if isinstance(base, dict) else {}
-            made.elements = list(base) if isinstance(base, list) else []
-            made.args = () if base is None or isinstance(base, (dict, list)) else (base,)
+            made.args = ()
+            if isinstance(base, dict):
+                self._copies.spend(len(base))
+                made.items = dict(base)
+            elif isinstance(base, list):
+                self._copies.spend(len(base))
+                made.elements = list(base)
+            elif base is not None:
+                made.args = (base,)
 
     def _ordered(self, made: Instance) -> Ordered | None:
         match made.args:
@@ -125,7 +122,7 @@ class Rebuilder:
                 return Ordered()
             case [list(rows)] if all(isinstance(row, (list, tuple)) and len(row) == 2 for row in rows):
                 self._copies.spend(len(rows))
-                return Ordered((hashable(key), value) for key, value in rows)  # Python 2
+                return Ordered((as_key(key), value) for key, value in rows)  # Python 2
         return None
 
     def _rebuilt_value(self, made: Instance, is_filled: bool) -> Value:
@@ -138,7 +135,7 @@ class Rebuilder:
             if len(made.args) == 1 and isinstance(made.args[0], bytes):
                 return self._load_bytes(made.args[0])
         elif made.name.startswith("torch.") and made.name != "torch.Size":
-            return tensor_calls.rebuilt_value(self._path, made, is_filled)
+            return tensor_calls.rebuilt_value(self.path, made, is_filled)
         return made if is_filled or made.kwargs else _builtin(made)
 
 
@@ -168,14 +165,3 @@ def _callee_name(callee: Value) -> str:
         case Instance("builtins.getattr", [Symbol(outer), str(inner)]):  # A nested class, before protocol 4.
             return f"{outer}.{inner}"
     return "<computed>"
-
-
-def hashable(key: Value) -> Value:
-    """Hashing a deep tuple crashes CPython, and a tuple that shares its parts can take forever."""
-    parts = [key]
-    for part in parts:
-        if isinstance(part, tuple) and len(parts) + len(part) <= _LARGEST_KEY:
-            parts.extend(part)
-        elif isinstance(part, (tuple, list, dict, bytearray)):
-            return OddKey(key)
-    return key

@@ -12,7 +12,7 @@ from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.tensors.recipes import RawStorage
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.core.values.tree import Symbol, Value
-from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.formats.torch.rebuild import Rebuilder, symbol_name
 from ckpt_doctor.loaders.formats.torch.tensor_calls import storage_dtype, view
 from ckpt_doctor.pickles.nodes import Global, Node
@@ -23,7 +23,7 @@ _MOST_HEADERS = 16  # torch wrote four members, each perhaps with an extended he
 
 
 def load_tar(reader: Reader) -> File:
-    file = File(reader.source, "torch-tar")
+    file = File(reader.source, FileFormat.TORCH_TAR)
     try:
         streams = _open_members(file, reader)
         objects: dict[int, Value] = {}
@@ -55,7 +55,7 @@ def _open_members(file: File, reader: Reader) -> dict[str, PickleStream]:
     if missing and streams.keys() & {"sys_info", *_MEMBERS}:
         raise refusal(Code.TRUNCATED, file.path, f"the tar lacks {listed(missing)}", COPY_AGAIN)
     if missing:
-        file.format = "unknown"
+        file.format = FileFormat.UNKNOWN
         message = f"a tar archive that torch.save did not write, holding {listed(streams) or 'no file'}"
         raise refusal(Code.NOT_A_CHECKPOINT, file.path, message, "if a checkpoint is inside, unpack it first")
     return streams

@@ -14,7 +14,7 @@ from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.limits import limit, over_limit
 from ckpt_doctor.core.text import counted, human_bytes, listed
 from ckpt_doctor.core.values.tree import Value
-from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.formats.torch.legacy import storage_from_bytes
 from ckpt_doctor.loaders.formats.torch.persistent_ids import TorchPickle
 from ckpt_doctor.loaders.formats.torch.zip_directory import DEFLATED, STORED, Member, read_directory, walk_headers
@@ -39,7 +39,7 @@ def load_zip(reader: Reader, cache: PickleCache, start: int = 0, stop: int | Non
 
 class _Archive:
     def __init__(self, reader: Reader, cache: PickleCache, start: int, stop: int) -> None:
-        self.file = File(reader.source, "torch-zip")
+        self.file = File(reader.source, FileFormat.TORCH_ZIP)
         self._reader, self._cache, self._start, self._stop = reader, cache, start, stop
         self._near = ReadAhead(reader, _READ_AHEAD, stop)
         self._path = reader.source.path
@@ -52,14 +52,14 @@ class _Archive:
         listing = read_directory(self._reader, self._start, self._stop)
         self._take_members(self._walk() if listing is None else listing)
         if "constants.pkl" in self._members:
-            self.file.format = "torchscript"
+            self.file.format = FileFormat.TORCHSCRIPT
         main = self._pickle("data.pkl")
         order = self._text("byteorder") if self._survives("byteorder") else b"little"
         if order not in (b"little", b"big"):
             raise corrupt(self._path, "the byteorder member says neither little nor big")
         self._big_endian = order == b"big"
         get_root = self._bind(main, "data")
-        if self.file.format == "torchscript":
+        if self.file.format == FileFormat.TORCHSCRIPT:
             constants = self._bind(self._pickle("constants.pkl"), "constants")
             self.file.get_root = lambda: {"state_dict": get_root(), "constants": constants()}
         else:
@@ -98,7 +98,7 @@ class _Archive:
         if any(name.partition("/")[2] in ("version", ".data/version") for name in names):
             message = "the zip has no data.pkl: torch.save failed while pickling, and wrote no tensor"
             return refusal(Code.CORRUPT, self._path, message, "use an earlier checkpoint")
-        self.file.format = "unknown"
+        self.file.format = FileFormat.UNKNOWN
         message = f"a zip archive that torch.save did not write, holding {listed(names) or 'nothing'}"
         return refusal(Code.NOT_A_CHECKPOINT, self._path, message, "if a checkpoint is inside, unzip it first")
 

@@ -31,7 +31,7 @@ class Member(NamedTuple):
 
 
 def read_directory(reader: Reader, start: int, stop: int) -> dict[str, Member] | None:
-    """The zip that lies from `start` to `stop` of a source. None if it has no end record."""
+    """List the zip that lies from `start` to `stop` of a source. None if it has no end record."""
     for length in (min(128, stop - start), min(_LONGEST_END, stop - start)):
         tail = reader.read(stop - length, length)
         at = tail.rfind(b"PK\5\6", 0, max(0, len(tail) - _END.size + 4))
@@ -83,7 +83,7 @@ def _parse_directory(data: bytes, count: int, start: int, data_end: int, path: s
 
 
 def _widened(extra: bytes, *fields: int) -> list[int]:
-    """Fields too large for 32 bits stand, in order, in extra field 1."""
+    """Read the fields that are too large for 32 bits, which stand in order in extra field 1."""
     at = 0
     while (block := struct.unpack_from("<HH", extra, at))[0] != 1:
         at += 4 + block[1]
@@ -131,7 +131,7 @@ def walk_headers(
 
 
 def _length_by_descriptor(reader: Reader, data: int, stop: int) -> int | None:
-    """For the small text members: a descriptor whose size field equals the distance to it."""
+    """Find the length of a small text member, by a descriptor whose size field equals the distance to it."""
     ahead = reader.read(data, min(256, stop - data))
     at = ahead.find(_DESCRIPTOR)
     return at if at >= 0 and ahead[at + 8 : at + 12] == struct.pack("<I", at) else None
