@@ -207,6 +207,18 @@ def test_the_default_folder_is_named_after_a_remote_folder(tmp_path, monkeypatch
     assert convert(url).path == "safetensors-net2.5-0.5B-chat"
 
 
+def test_a_deleted_working_directory_stops_only_an_output_that_would_go_there(tmp_path, monkeypatch):
+    path = saved(tmp_path, {"w": W})
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+
+    assert convert(path).path == str(tmp_path / "in.safetensors")
+    assert convert(target("hf-plain-llama"), output=tmp_path / "out").tensors
+    assert "working directory" in refusal_of(path, output="out").message
+    assert "working directory" in refusal_of(target("hf-plain-llama"), output=None).message
+
+
 @pytest.mark.parametrize("max_shard_size", [None, 8])
 def test_the_format_entry_of_another_framework_stays(tmp_path, max_shard_size):
     save_file({"a": W, "b": W + 1}, tmp_path / "model.safetensors", {"format": "mlx"})
