@@ -139,3 +139,14 @@ def test_a_worker_of_a_refused_run_does_not_write_into_the_next_one(distributed,
 
     assert stalled.is_set()
     assert contents(tmp_path / "out") == contents(tmp_path / "local")
+
+
+def test_a_scheduler_that_goes_away_is_reported(distributed):
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, **IN_THIS_PROCESS) as running:
+        results = dask.run_on_cluster(running.scheduler_address, time.sleep, [0.3] * 100)
+        next(results)
+
+    with pytest.raises(CheckpointError) as raised:
+        list(results)
+
+    assert raised.value.finding.code == "cluster-failure"
