@@ -170,8 +170,7 @@ class Tensor(_Described):
             only = pieces[0] if len(pieces) == 1 else None
             if type(only) is Box and only.shape == self.shape and not any(only.origin):
                 return
-            if pieces != ():  # TEMPORARY: saved_state/storages.py declares tensors so.
-                _require_exact_cover(self.shape, pieces)
+            _require_exact_cover(self.shape, pieces)
         elif not (isinstance(pieces, LazyPieces) and pieces.shape == self.shape):
             self.pieces = LazyPieces(self.shape, lambda: list(pieces))
 
