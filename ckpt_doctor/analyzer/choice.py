@@ -155,7 +155,7 @@ class _Chooser:
             _require_one_model(folder, tags)
         chosen = self._latest_tag(folder, tags, subfolders)
         # ZeRO-3's only 16-bit copy is the gathered file beside the tags, and it belongs to the latest one.
-        lacks_copy = chosen.checkpoint.kind == "deepspeed-zero3" and chosen.checkpoint.lacks_weights(*Reason)
+        lacks_copy = chosen.checkpoint.is_gathered_beside and chosen.checkpoint.lacks_weights(*Reason)
         if lacks_copy and not self._choice.key and (gathered := self._model_file(folder)):
             return gathered.remarking(f"this is the 16-bit copy in {gathered.checkpoint.path}, not the fp32 masters")
         return chosen

@@ -5,13 +5,15 @@ from contextlib import suppress
 from ckpt_doctor.analyzer.report import CheckpointReport
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.tensors.portability import why_unfit
+from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import size_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+from ckpt_doctor.loaders.layouts.peft import find_adapter
 from ckpt_doctor.loaders.layouts.state_dicts import find_weights
 from ckpt_doctor.loaders.layouts.weights import Reason, count_parameters
 
 
-def summary_of(checkpoint: Checkpoint) -> CheckpointReport:
+def summary_of(checkpoint: Checkpoint, files: FileCache) -> CheckpointReport:
     """Its kind and sizes. Of several sets of weights, all are counted."""
     description, tensors = checkpoint.title, checkpoint.weights
     if checkpoint.lacks_weights(Reason.SEVERAL):
@@ -27,12 +29,19 @@ def summary_of(checkpoint: Checkpoint) -> CheckpointReport:
         bytes=size_of(checkpoint.files),
         description=description,
         files=[file.path for file in checkpoint.files],
-        convertible=_is_convertible(checkpoint),
+        convertible=_is_convertible(checkpoint, files),
     )
 
 
-def _is_convertible(checkpoint: Checkpoint) -> bool:
+def _is_convertible(checkpoint: Checkpoint, files: FileCache) -> bool:
     """Whether `convert` writes it with no further flag."""
     if checkpoint.faults or not checkpoint.weights:
         return False
-    return not any(why_unfit(name, tensor) for name, tensor in checkpoint.weights.items())
+    try:
+        adapter = find_adapter(checkpoint, files)
+    except CheckpointError:
+        return False
+    if adapter and adapter.missing:
+        return False
+    tensors = adapter.tensors(checkpoint.weights) if adapter else checkpoint.weights
+    return not any(why_unfit(name, tensor) for name, tensor in tensors.items())

@@ -35,11 +35,12 @@ def scan(
     """
     with applying(limits):
         release, torch_source, findings = choose_release(torch)
-        found = examine(as_paths(paths), FileCache(), deep=deep, progress=progress)
+        files = FileCache()
+        found = examine(as_paths(paths), files, deep=deep, progress=progress)
         judge = Judge(release, [trust] if isinstance(trust, str) else trust)
         judged = [judge.judge(file) for file in found.files]
         choices = [choice for checkpoint in found.checkpoints if (choice := _choice(checkpoint))]
-        checkpoints = [summary_of(checkpoint) for checkpoint in found.checkpoints]
+        checkpoints = [summary_of(checkpoint, files) for checkpoint in found.checkpoints]
     findings = [*found.findings, *(finding for _, each in judged for finding in each), *choices, *findings]
     findings = sorted(dict.fromkeys(findings), key=lambda finding: list(Severity).index(finding.severity))
     return ScanReport(SCHEMA_VERSION, release.name, torch_source, checkpoints, [file for file, _ in judged], findings)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ckpt_doctor.converters.destination import Destination
 from ckpt_doctor.converters.precision import main_dtype
@@ -28,7 +28,7 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 def companions_of(
-    model_folders: list[Folder], tensors: Mapping[str, AnyTensor], destination: Destination, files: FileCache
+    model_folders: Sequence[Folder], tensors: Mapping[str, AnyTensor], destination: Destination, files: FileCache
 ) -> tuple[list[OutputFile], list[Finding]]:
     """The config, the tokenizer and Trainer's files for these tensors, and why any of them cannot be had.
 
@@ -44,12 +44,12 @@ def companions_of(
     return outputs, findings
 
 
-def lies_in(destination: Destination, folders: list[Folder]) -> bool:
+def lies_in(destination: Destination, folders: Sequence[Folder]) -> bool:
     """Whether the output folder is one of these."""
     return os.path.realpath(destination.path) in (folder.identity for folder in folders)
 
 
-def _model_files(model_folders: list[Folder], dtype: DType | None) -> tuple[list[OutputFile], list[Finding]]:
+def _model_files(model_folders: Sequence[Folder], dtype: DType | None) -> tuple[list[OutputFile], list[Finding]]:
     """The config and the tokenizer. Of two files with one name, that of the earlier folder is taken."""
     sources: dict[str, Source] = {}
     for folder in reversed(model_folders):

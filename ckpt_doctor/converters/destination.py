@@ -1,6 +1,7 @@
 """Where a conversion goes."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,7 +53,7 @@ def folder_for_file(source: Source, to: str) -> Destination:
     return Destination(Path(f"{to}-{_stem(source.name)}"), is_file=False)
 
 
-def folder_for_folder(folder: Folder, model_folders: list[Folder], to: str) -> Destination:
+def folder_for_folder(folder: Folder, model_folders: Sequence[Folder], to: str) -> Destination:
     """The default for a folder: one of its name in the working directory, or beside the run if that is inside it.
 
     Trainer rotates and uploads whatever lies in its run folder.
@@ -65,7 +66,7 @@ def folder_for_folder(folder: Folder, model_folders: list[Folder], to: str) -> D
     return Destination(path, is_file=False)
 
 
-def _run_folder(folder: Folder, model_folders: list[Folder]) -> Path:
+def _run_folder(folder: Folder, model_folders: Sequence[Folder]) -> Path:
     """The outermost folder that the training run owns."""
     saves = [each for each in model_folders if LATEST in each.files or step_name(each.name)]
     outer = min((Path(each.identity) for each in (folder, *saves)), key=lambda path: len(path.parts))

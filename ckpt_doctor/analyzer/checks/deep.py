@@ -1,8 +1,6 @@
 """The checks of `--deep`, which read every byte: CRCs, NaN and infinity."""
 
-from collections.abc import Iterator
-
-from zlib_ng.zlib_ng import crc32
+from collections.abc import Iterator, Sequence
 
 from ckpt_doctor.analyzer.checks.damage import Damage
 from ckpt_doctor.analyzer.statistics import statistics
@@ -58,7 +56,7 @@ class _Deep:
             return []
         return sorted(storages, key=lambda storage: storage.offset)
 
-    def floats_in(self, tree: object, files: list[File], path: str) -> dict[str, Tensor]:
+    def floats_in(self, tree: object, files: Sequence[File], path: str) -> dict[str, Tensor]:
         try:
             found = {
                 name or "tensor": value
@@ -76,7 +74,7 @@ class _Deep:
     def check_crcs(self, file: File, storages: list[Storage], holders: dict[Storage, str]) -> Iterator[Damage]:
         changed, checked = [], 0
         try:
-            for storage, crc in zip(storages, in_threads(_crc, storages, DEFAULT_JOBS), strict=True):
+            for storage, crc in zip(storages, in_threads(Storage.computed_crc, storages, DEFAULT_JOBS), strict=True):
                 self._advance(storage.size)
                 checked += 1
                 if crc != storage.crc:
@@ -102,11 +100,3 @@ class _Deep:
         if spoiled:
             message = f"{counted(len(spoiled), 'tensor holds', 'tensors hold')} NaN or infinity: {listed(spoiled, 20)}"
             yield warning(Code.NON_FINITE, path, message, "unless these are masks, go back to an earlier checkpoint")
-
-
-def _crc(storage: Storage) -> int:
-    crc = 0
-    with storage.source.open() as reader:
-        for block in storage.blocks(reader):
-            crc = crc32(block, crc)
-    return crc

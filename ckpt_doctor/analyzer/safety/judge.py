@@ -101,7 +101,7 @@ class Judge:
         return report, [*self.risk_findings(file), *self.verdict_findings(file, verdict)]
 
     def facts(self, file: File) -> PickleFacts:
-        key = FileFormat(file.format), tuple(file.pickles)
+        key = file.format, tuple(file.pickles)
         if key not in self._facts:
             self._facts[key] = PickleFacts(*key, self.release)
         return self._facts[key]

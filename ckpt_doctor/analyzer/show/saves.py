@@ -57,7 +57,7 @@ def saves_in(found: Examination, files: FileCache) -> list[Save]:
         if not any(checkpoint in save.checkpoints for save in saves):
             paths = {checkpoint.path, *(file.path for file in checkpoint.files)}
             findings = [*checkpoint.faults, *(finding for finding in found.findings if finding.path in paths)]
-            saves.append(Save(checkpoint.path, checkpoint.step, [checkpoint], checkpoint.files, findings))
+            saves.append(Save(checkpoint.path, checkpoint.step, [checkpoint], list(checkpoint.files), findings))
     if len(saves) > 1:
         return sorted(saves, key=lambda save: (save.step is None, save.step or 0, natural_order(save.path)))
     everything = list(dict.fromkeys([*found.files, *(file for each in found.checkpoints for file in each.files)]))

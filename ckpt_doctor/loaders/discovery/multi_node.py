@@ -1,6 +1,5 @@
 """One checkpoint that is spread over several nodes' folders, given as several PATHs."""
 
-import posixpath
 import re
 
 from ckpt_doctor.core.io.sources import Source
@@ -17,7 +16,7 @@ def join_nodes(surveys: list[Survey]) -> None:
         for index, part in enumerate(survey.candidates):
             if not part.layout.spans_nodes or survey.folder is None:
                 continue
-            inside = posixpath.relpath(part.path, survey.folder.path)
+            inside = "" if part.path == survey.folder.path else part.path.removeprefix(survey.folder.join(""))
             alike = places.setdefault((set_of(next(iter(part.sources))), inside), [])
             if whole := next((other for other in alike if _fit_together(other, part)), None):
                 survey.candidates[index] = _absorb(whole, part)

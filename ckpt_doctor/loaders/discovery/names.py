@@ -18,9 +18,6 @@ HUB_SHARD = re.compile(rf"(?P<stem>.+?)-(?P<number>{_N})-of-(?P<count>{_N})(?P<s
 ANY_SHARD = re.compile(rf".*[-_]{_N}-of-(?!0*1\.){_N}\..+")
 """One of several, however the rest of its name is spelled."""
 HUB_INDEX = re.compile(r"(?P<stem>.+?)(?P<suffix>\.safetensors|\.bin)\.index(?P<variant>\.[^.]+)?\.json")
-STEP_FOLDER = re.compile(
-    r"(?:tmp-)?(?P<stem>checkpoint|ckpt|(?:global_)?step|iter(?:ation)?|epoch)[-_=]?(?P<step>[0-9]{1,18})"
-)
 MEGATRON_FOLDER = re.compile(rf"mp_rank_{_N}(?:_{_N})*")
 MEGATRON_FILE = re.compile(r"model_(?:optim_)?rng\.pt")
 LLAMA_SLICE = re.compile(r"consolidated\.(?P<rank>[0-9]{2})\.pth")
@@ -44,23 +41,6 @@ UNFINISHED = re.compile(r".+\.(?:tmp|incomplete|part|crdownload)")
 PLAINLY_OTHER = re.compile(
     r"\..*|.+\.(?:jsonl?|txt|md|py|ya?ml|jinja|csv|log|png|jpe?g|gif|parquet|arrow|h5|msgpack|onnx|gguf|tflite|ot|model)"
 )
-_DEEPSPEED = (ZERO_OPTIMIZER, ZERO_MODEL, EXPERT, EXPERT_OPTIMIZER, PIPELINE_LAYER)
-
-
-def group_of(name: str) -> tuple[str, str] | None:
-    """The layout that a file's name belongs to, and a key that the files of one set share."""
-    if any(pattern.fullmatch(name) for pattern in _DEEPSPEED):
-        return "deepspeed", ""
-    if DCP_FILE.fullmatch(name):
-        return "dcp", ""
-    if match := DTENSOR_RANK.fullmatch(name):
-        return "dtensor-ranks", match["what"]
-    if match := HUB_SHARD.fullmatch(name):
-        # DCP's Hugging Face writer puts each rank's number in front.
-        return "hub-shards", re.sub(rf"^shard-{_N}-", "", match["stem"]) + match["suffix"]
-    if match := HUB_INDEX.fullmatch(name):
-        return "hub-shards", match["stem"] + (match["variant"] or "") + match["suffix"]
-    return None
 
 
 def unsharded_name(name: str) -> str | None:

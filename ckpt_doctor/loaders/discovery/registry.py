@@ -37,11 +37,6 @@ class Layout:
     on_every_node: str = ""
     """A pattern for the names that each node writes for itself, with bytes that may differ."""
 
-    def __eq__(self, other: object) -> bool:  # SHIM
-        return other is self or other == self.name  # SHIM
-
-    __hash__ = object.__hash__  # SHIM
-
 
 def _one_set(*patterns: re.Pattern[str]) -> Callable[[str], str | None]:
     """The `group` of a layout whose files in one folder all belong together."""

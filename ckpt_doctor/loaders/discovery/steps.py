@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ckpt_doctor.core.io.folders import Folder
 
-TEMPORARY_PREFIX = "tmp-"
 _STEP_FOLDER = re.compile(
     r"(?P<tmp>tmp-)?(?P<stem>checkpoint|ckpt|(?:global_)?step|iter(?:ation)?|epoch)(?P<sign>[-_=]?)(?P<step>[0-9]{1,18})"
 )

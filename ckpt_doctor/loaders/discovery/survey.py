@@ -5,14 +5,21 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, os_failure, refusal, warning
 from ckpt_doctor.core.io.folders import Folder, LocalFolder
 from ckpt_doctor.core.io.sources import LocalFile, Source
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.discovery.registry import HUB_SHARDS, LAYOUTS, SINGLE_FILE, TRAINER_STATE, FileSet, set_of
+from ckpt_doctor.loaders.discovery.registry import (
+    HUB_SHARDS,
+    LAYOUTS,
+    SINGLE_FILE,
+    TRAINER_STATE,
+    FileSet,
+    Layout,
+    set_of,
+)
 from ckpt_doctor.loaders.formats.detection import HEAD_SIZE, starts_like_a_checkpoint
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 
@@ -23,16 +30,13 @@ PathLike = str | os.PathLike[str]
 class Candidate:
     """Files that would be one checkpoint, going by their names. None has been parsed yet."""
 
-    layout: Any  # SHIM
+    layout: Layout
     path: str
     folders: list[Folder]
     """Where the files lie: one folder, or one per node."""
     sources: dict[str, Source]
     is_guess: bool = False
     """Found by its first bytes alone, so it raises no finding if it turns out to be something else."""
-
-    def __post_init__(self) -> None:  # SHIM
-        self.layout = next(each for each in LAYOUTS if each == self.layout)
 
     @property
     def model_name(self) -> str:

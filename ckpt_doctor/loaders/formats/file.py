@@ -46,7 +46,7 @@ class FileFormat(str, Enum):
 @dataclass(eq=False, repr=False)
 class File:
     source: Source
-    format: str
+    format: FileFormat
     findings: list[Finding] = field(default_factory=list)
     pickles: list[Pickle] = field(default_factory=list)
     """Every pickle in it, broken ones too. Files with the same pickle share one object."""

@@ -1,6 +1,6 @@
 """One set of weights, from however many files."""
 
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -12,9 +12,7 @@ from ckpt_doctor.core.tensors.dtypes import DType
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.formats.file import File
-from ckpt_doctor.loaders.layouts.weights import NoWeights, Reason, Weights
-from ckpt_doctor.loaders.layouts.weights import count_parameters as count_parameters  # SHIM
-from ckpt_doctor.loaders.layouts.weights import find_aliases as find_aliases  # SHIM
+from ckpt_doctor.loaders.layouts.weights import NoWeights, Reason, Weights, count_parameters, find_aliases
 
 Self = TypeVar("Self", bound="Checkpoint")
 
@@ -41,10 +39,10 @@ class Checkpoint:
     kind: str
     title: str
     """The kind in words, such as `DeepSpeed ZeRO-3, 8 ranks`."""
-    files: list[File] = field(default_factory=list)
-    model_folders: list[Folder] = field(default_factory=list)
+    files: Sequence[File] = ()
+    model_folders: Sequence[Folder] = ()
     """The enclosing checkpoint folder, one per node, where its config and Trainer's files lie. May be empty."""
-    weights: dict[str, AnyTensor] = field(default_factory=dict)
+    weights: Mapping[str, AnyTensor] = field(default_factory=dict)
     no_weights: NoWeights | None = None
     trainable: Set[str] | None = None
     """None where the checkpoint does not record it."""
@@ -52,18 +50,20 @@ class Checkpoint:
     """The dtype in which the run held each weight. Empty unless that can differ from the one in `weights`."""
     training_dtype: DType | None = None
     """The dtype in which the run held most of them, if it is recorded."""
+    is_gathered_beside: bool = False
+    """Whether the model file beside it, if there is one, is its copy in the run's own dtype."""
     step: int | None = None
     state: Value = None
     """The whole tree that the weights were found in, for the layouts that have one."""
     key: str = ""
     """Where in `state` the weights sit."""
-    left_out: list[str] = field(default_factory=list)
+    left_out: Sequence[str] = ()
     """What else `state` holds."""
-    remarks: list[str] = field(default_factory=list)
+    remarks: Sequence[str] = ()
     """Choices made for the user, which a summary must tell."""
-    faults: list[Finding] = field(default_factory=list)
+    faults: Sequence[Finding] = ()
     """Why the weights cannot be had or trusted. With any of these, `weights` may be partial or wrong."""
-    findings: list[Finding] = field(default_factory=list)
+    findings: Sequence[Finding] = ()
     """What else is wrong. The files have findings of their own."""
 
     def holding(self: Self, found: Weights) -> Self:
@@ -74,7 +74,7 @@ class Checkpoint:
             no_weights=found.no_weights,
             trainable=found.trainable,
             key=found.key,
-            left_out=list(found.left_out),
+            left_out=found.left_out,
             remarks=[*self.remarks, *found.remarks],
         )
 
@@ -106,10 +106,6 @@ class Checkpoint:
             raise CheckpointError(self.faults[0])
         if self.no_weights:
             raise CheckpointError(self.no_weights.finding)
-
-    @property
-    def undecided(self) -> Finding | None:  # SHIM
-        return self.no_weights.finding if self.no_weights else None
 
     @property
     def copies_of_masters(self) -> list[Tensor]:

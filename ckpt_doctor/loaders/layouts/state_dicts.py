@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import CheckpointError, error
+from ckpt_doctor.core.findings import error
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.text import listed
@@ -13,17 +13,16 @@ from ckpt_doctor.core.values.keys import follow
 from ckpt_doctor.core.values.numbers import as_count
 from ckpt_doctor.core.values.tree import Array, Instance, Ordered, Value, walk
 from ckpt_doctor.loaders.formats.detection import HEAD_SIZE, starts_like_a_checkpoint
-from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.flattening import (
     PARAMETER_NAME,
     entries_of,
     flatten,
     holds_tensors,
     is_generator_state,
+    is_module,
     is_training_state,
     named_children,
 )
-from ckpt_doctor.loaders.layouts.flattening import is_module as is_module  # SHIM
 from ckpt_doctor.loaders.layouts.weights import NoWeights, Reason, Weights
 
 _WEIGHTS_KEY = re.compile(r"(?:.*_)?(?:state_?dict|model|module|net|network|weights|params|ema)(?:_.*)?", re.I)
@@ -48,13 +47,6 @@ def find_step(root: Value) -> int | None:
     entries = entries_of(root) or {}
     steps = (as_count(entries.get(name)) for name in _STEP_KEYS)
     return next((step for step in steps if step is not None), None)
-
-
-def take_weights(checkpoint: Checkpoint, key: str | None) -> None:  # SHIM
-    try:
-        vars(checkpoint).update(vars(checkpoint.holding(find_weights(checkpoint.state, key, checkpoint.path))))
-    except CheckpointError as failure:
-        checkpoint.faults.append(failure.finding)
 
 
 def _look_inside(path: str) -> Help:

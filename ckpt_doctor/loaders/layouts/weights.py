@@ -38,7 +38,7 @@ class NoWeights(NamedTuple):
 class Weights:
     """Tensors under their state_dict names, and how they were found."""
 
-    tensors: dict[str, AnyTensor] = field(default_factory=dict)
+    tensors: Mapping[str, AnyTensor] = field(default_factory=dict)
     key: str = ""
     """Where in the tree they sit."""
     trainable: Set[str] | None = None

@@ -152,6 +152,6 @@ def still_leads_to(recorded: Any, path: str | None) -> bool:
     # We do not know the run's working directory, so a relative path only has to fit the end.
     parts = _parts(recorded)
     ends = (PurePosixPath(full(path)).parts[-len(parts) :] for full in (os.path.abspath, os.path.realpath))
-    with suppress(ValueError):
+    with suppress(ValueError, FileNotFoundError):  # The latter if our own working directory is gone.
         return parts in ends or os.path.realpath(recorded) == os.path.realpath(path)
     return False

@@ -1,16 +1,16 @@
 """Reads the items of a distributed checkpoint as values. Each item is a torch zip inside a data file."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, corrupt, error, refusal, warning
 from ckpt_doctor.core.help import FETCH_FROM_NODE
 from ckpt_doctor.core.io.storages import ZIP_HEADER_MAGIC, Storage
-from ckpt_doctor.core.tensors.chunks import coverage_fault, placed
-from ckpt_doctor.core.tensors.recipes import Box, Piece, Tensor
+from ckpt_doctor.core.tensors.coverage import CoverageFault, FaultKind, coverage_fault
+from ckpt_doctor.core.tensors.operations import placed
+from ckpt_doctor.core.tensors.recipes import LazyPieces, Piece, Tensor
 from ckpt_doctor.core.values.descent import Allowance
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.discovery import names
@@ -22,33 +22,11 @@ from ckpt_doctor.loaders.layouts.dcp.metadata import Entry, Item
 _OTHER_SAVE = "it is from another save than .metadata: use files from one and the same save"
 
 
-class _LazyPieces(Sequence[Piece]):
-    """Pieces that are read when first used: each takes a read of a zip, and most items are Adam moments."""
-
-    def __init__(self, read: Callable[[], list[Box]]) -> None:
-        self._read = read
-        self._pieces: list[Box] | None = None
-
-    def read(self) -> list[Box]:
-        if self._pieces is None:
-            self._pieces = self._read()
-        return self._pieces
-
-    def __len__(self) -> int:
-        return len(self.read())
-
-    def __iter__(self) -> Iterator[Piece]:
-        return iter(self.read())
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.read()[index]
-
-
 def read_pieces(values: Iterable[Value]) -> None:
     """Read and check the items of the tensors among the values now, so that using them later raises nothing."""
     for value in values:
-        if isinstance(value, Tensor) and isinstance(value.pieces, _LazyPieces):
-            value.pieces.read()
+        if isinstance(value, Tensor) and isinstance(value.pieces, LazyPieces):
+            _ = value.pieces.built
 
 
 class ItemReader:
@@ -136,7 +114,9 @@ class ItemReader:
         if entry.dtype is not None:
             if fault := coverage_fault(entry.shape, list(entry.items)):
                 self._report_once(self._uncovered(name, fault).finding)
-            return Tensor(entry.dtype, entry.shape, _LazyPieces(partial(self._pieces, name, entry, fault)), entry.dtype)
+            # Each piece takes a read of its item's zip, and two thirds of the items are Adam moments.
+            pieces = LazyPieces(entry.shape, partial(self._pieces, name, entry, fault))
+            return Tensor(entry.dtype, entry.shape, pieces, entry.dtype)
         try:
             return self._open(next(iter(entry.items.values()))).root
         except CheckpointError as failure:
@@ -148,16 +128,16 @@ class ItemReader:
         if all((known.code, known.path) != (finding.code, finding.path) for known in self.findings):
             self.findings.append(finding)
 
-    def _uncovered(self, name: str, fault: str) -> CheckpointError:
-        if fault.startswith("has holes") and not self._metadata_path.endswith(f"/{names.DCP_METADATA}"):
-            message = f"the files of its last ranks are missing: {name} {fault}"
+    def _uncovered(self, name: str, fault: CoverageFault) -> CheckpointError:
+        if fault.kind is FaultKind.HOLES and not self._metadata_path.endswith(f"/{names.DCP_METADATA}"):
+            message = f"the files of its last ranks are missing: {name} {fault.text}"
             return refusal(Code.MISSING_FILE, self._path, message, FETCH_FROM_NODE)
-        return corrupt(self._metadata_path, f"{name} {fault}")
+        return corrupt(self._metadata_path, f"{name} {fault.text}")
 
-    def _pieces(self, name: str, entry: Entry, fault: str | None) -> list[Box]:
+    def _pieces(self, name: str, entry: Entry, fault: CoverageFault | None) -> list[Piece]:
         if fault:
             raise self._uncovered(name, fault)
-        pieces: list[Box] = []
+        pieces: list[Piece] = []
         for chunk, item in sorted(entry.items.items()):
             file = self._open(item)
             part = file.root

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import corrupt, refusal
-from ckpt_doctor.core.tensors.chunks import Chunk
+from ckpt_doctor.core.tensors.coverage import Chunk
 from ckpt_doctor.core.tensors.dtypes import DType
 from ckpt_doctor.core.tensors.recipes import Shape, is_shape
 from ckpt_doctor.core.values.tree import Instance, Value

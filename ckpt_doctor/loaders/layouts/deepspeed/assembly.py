@@ -1,5 +1,6 @@
 """The whole state_dict: masters where there are any, then frozen parameters and buffers."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from ckpt_doctor.core.codes import Code
@@ -13,7 +14,7 @@ from ckpt_doctor.loaders.layouts.deepspeed.records import ModelStates, Optimizer
 from ckpt_doctor.loaders.layouts.deepspeed.ties import TIED_LAYERS, stored_names, tied_layer_masters
 from ckpt_doctor.loaders.layouts.deepspeed.topology import Topology
 
-ModuleWeights = dict[str, AnyTensor]
+ModuleWeights = Mapping[str, AnyTensor]
 
 
 def with_module_weights(

@@ -75,6 +75,8 @@ def _described(checkpoint: ZeroCheckpoint, topology: Topology) -> ZeroCheckpoint
         kind=topology.kind,
         title=topology.title,
         stage=topology.stage,
+        # ZenFlow holds its matrices transposed while they would be gathered.
+        is_gathered_beside=topology.stage == 3 and not (topology.is_tensor_parallel or topology.is_zenflow),
         step=model.count("global_steps"),
         optimizer_steps=None if topology.is_zenflow else model.optimizer_steps,  # ZenFlow counts micro-steps.
     )

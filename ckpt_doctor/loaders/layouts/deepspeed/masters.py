@@ -1,7 +1,7 @@
 """The fp32 masters of one model-parallel rank, by name. Experts get their global numbers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import corrupt, refusal
@@ -13,7 +13,7 @@ _EXPERT_NAME = re.compile(r"(?P<layer>.*deepspeed_moe\.experts\.deepspeed_expert
 
 
 def merge_masters(
-    model: ModelStates, ranks: Sequence[OptimizerStates], module_weights: dict[str, AnyTensor]
+    model: ModelStates, ranks: Sequence[OptimizerStates], module_weights: Mapping[str, AnyTensor]
 ) -> dict[str, Tensor]:
     """Join the ranks' partitions of every parameter group."""
     first = ranks[0]
@@ -58,7 +58,7 @@ def _renumbered(
     merged: dict[str, Tensor],
     expert_rank: int,
     model: ModelStates,
-    module_weights: dict[str, AnyTensor],
+    module_weights: Mapping[str, AnyTensor],
     expert_ranks: int,
 ) -> dict[str, Tensor]:
     """The experts under their global numbers. `param_shapes` counts each expert-parallel rank's from 0."""
@@ -79,7 +79,7 @@ def _renumbered(
 
 
 def _shapes_from_fragments(
-    model: ModelStates, ranks: Sequence[OptimizerStates], group: int, module_weights: dict[str, AnyTensor]
+    model: ModelStates, ranks: Sequence[OptimizerStates], group: int, module_weights: Mapping[str, AnyTensor]
 ) -> dict[str, Shape]:
     """A group's names and shapes, in order, from what the ranks record.
 

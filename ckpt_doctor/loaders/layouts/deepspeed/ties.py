@@ -1,6 +1,6 @@
 """Gives every name of the state_dict its tensor. Optimizer files know each parameter under one name only."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
@@ -13,7 +13,7 @@ _ONLY_IN_PARAMETER_NAMES = "_checkpoint_wrapped_module."
 
 
 def stored_names(
-    model: ModelStates, module_weights: dict[str, AnyTensor], stored: list[str], stage: int
+    model: ModelStates, module_weights: Mapping[str, AnyTensor], stored: list[str], stage: int
 ) -> dict[str, str]:
     """For each name of the state_dict that is one of the `stored` parameters, the name that it is stored under."""
     found = {}
@@ -48,7 +48,7 @@ def _may_be_tied(copy: AnyTensor, owner: AnyTensor, stage: int) -> bool:
 
 
 def tied_layer_masters(
-    module_weights: dict[str, AnyTensor], stages: list[dict[str, Tensor]]
+    module_weights: Mapping[str, AnyTensor], stages: list[dict[str, Tensor]]
 ) -> dict[str, tuple[str, Tensor]]:
     """For each weight of a tied pipeline layer, the name of its master and that master.
 

@@ -3,6 +3,8 @@
 Its masters lag behind the model, and it stores matrices transposed so that a column is contiguous.
 """
 
+from collections.abc import Mapping
+
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, error, warning
 from ckpt_doctor.core.help import Help, command
@@ -17,7 +19,7 @@ def transposed_back(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: permute(tensor, (1, 0)) if len(tensor.shape) == 2 else tensor for name, tensor in stored.items()}
 
 
-def ordered_like_copies(masters: dict[str, Tensor], copies: dict[str, AnyTensor]) -> dict[str, Tensor]:
+def ordered_like_copies(masters: dict[str, Tensor], copies: Mapping[str, AnyTensor]) -> dict[str, Tensor]:
     """Stages 1 and 2: each master with its items in the order in which its 16-bit copy is stored.
 
     The copy is a view of a flat buffer like the masters': by columns in DeepSpeed 0.18, and by rows in 0.20.

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, corrupt, refusal
 from ckpt_doctor.core.help import SAME_SAVE
-from ckpt_doctor.core.tensors.chunks import Chunk, coverage_fault, placed
+from ckpt_doctor.core.tensors.coverage import Chunk, coverage_fault
+from ckpt_doctor.core.tensors.operations import placed
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Shape, SpecialTensor, Tensor, is_shape
 from ckpt_doctor.core.values.tree import Instance, Value, fields_of
 
@@ -55,7 +56,7 @@ def join(name: str, whole: AnyTensor, shares: list[Share], path: str) -> Tensor:
         chunks.setdefault(chunk, local)
     if fault := coverage_fault(whole.shape, list(chunks)):
         repeated = (share.path for share in shares if chunks[share.chunk] is not share.local)
-        raise refusal(Code.MIXED_SHARDS, next(repeated, path), f"{name} {fault}", SAME_SAVE)
+        raise refusal(Code.MIXED_SHARDS, next(repeated, path), f"{name} {fault.text}", SAME_SAVE)
     pieces = [box for chunk, local in chunks.items() for box in placed(local, chunk.origin)]
     return Tensor(whole.dtype, whole.shape, pieces, whole.dtype)
 
