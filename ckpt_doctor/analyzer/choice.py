@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckpt_doctor.analyzer.checks.latest_file import check_latest
-from ckpt_doctor.analyzer.checks.trainer import check_trainer_folder
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, misuse, refusal
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.text import listed
+from ckpt_doctor.frameworks.loaded import Loaded
+from ckpt_doctor.frameworks.loops.registry import loop_of
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.multi_node import join_nodes
 from ckpt_doctor.loaders.discovery.steps import series, step_name
@@ -230,7 +231,11 @@ class _Chooser:
         faults = chosen.checkpoint.faults if chosen else []
         if faults and all(fault.is_about_access for fault in faults):
             raise CheckpointError(faults[0])
-        findings = [*faults, *check_trainer_folder(folder, self._files)]
+        found = [chosen.checkpoint] if chosen else []
+        loaded = Loaded(folder.path, folder, found, [], found[0].files if found else [], faults, self._files)
+        loop = loop_of(folder)
+        resume = loop.examine(loaded) if loop else None
+        findings = [*faults, *(resume.findings if resume else ())]
         return chosen, next((finding for finding in findings if finding.spoils_save), None)
 
 

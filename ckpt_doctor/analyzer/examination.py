@@ -1,23 +1,30 @@
 """Everything that a scan finds under some paths, but for the verdicts on pickles."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ckpt_doctor.analyzer.checks.damage import with_damage
 from ckpt_doctor.analyzer.checks.format_entry import check_format_entry
 from ckpt_doctor.analyzer.checks.latest_file import check_latest
 from ckpt_doctor.analyzer.checks.secrets import check_secrets
-from ckpt_doctor.analyzer.checks.trainer import check_trainer_folder
 from ckpt_doctor.analyzer.checks.zip_headers import check_zip_headers
 from ckpt_doctor.analyzer.choice import nothing_to_examine
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, UsageError, error, warning
+from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.parallel import Progress
+from ckpt_doctor.frameworks.divergence import sample_values
+from ckpt_doctor.frameworks.libraries.library import Model
+from ckpt_doctor.frameworks.libraries.registry import find_models
+from ckpt_doctor.frameworks.loaded import Loaded
+from ckpt_doctor.frameworks.loops.loop import Save
+from ckpt_doctor.frameworks.loops.registry import find_saves
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.multi_node import join_nodes
 from ckpt_doctor.loaders.discovery.registry import HUB_SHARDS, SINGLE_FILE
 from ckpt_doctor.loaders.discovery.survey import Candidate, Survey, survey
+from ckpt_doctor.loaders.discovery.tags import tags_in
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
@@ -32,14 +39,20 @@ class Examination:
     """Those that hold weights, or would if they were whole."""
     files: list[File]
     findings: list[Finding]
+    models: list[Model]
+    saves: list[Save]
+    sampled: set[str]
+    """The paths of the checkpoints of which some values were read."""
 
 
-class _Loaded(NamedTuple):
+class _Outcome(NamedTuple):
     """What one candidate turned out to be."""
 
     files: list[File]
     checkpoint: Checkpoint | None = None
     findings: Sequence[Finding] = ()
+    state: Checkpoint | None = None
+    """In place of `checkpoint`, if it holds no weights."""
 
 
 def examine(paths: list[str], files: FileCache, *, deep: bool = False, progress: Progress | None = None) -> Examination:
@@ -54,21 +67,39 @@ def examine(paths: list[str], files: FileCache, *, deep: bool = False, progress:
     for each in surveys:
         inside = [file for candidate in each.candidates for file in _asked_for(each, loaded[candidate].files)]
         by_path |= {file.path: file for file in inside}
-        about_folders = [*each.findings, *_check_folders(each, files)]
+        about_folders = [*each.findings, *_check_folders(each)]
         findings += about_folders if inside or about_folders else [nothing_to_examine(each.path)]
     examined, checkpoints = list(by_path.values()), _distinct_checkpoints(loaded)
 
     for file in examined:
         findings += [*file.findings, *check_format_entry(file)]
     findings += check_secrets(*examined)
-    damage = [found for file in examined for found in check_zip_headers(file)]
+    states = [each.state for each in loaded.values() if each.state]
+    whole = _with_damage(Loaded("", None, checkpoints, states, examined, findings, files), deep, progress)
+    return _asking_frameworks(surveys, whole, deep)
+
+
+def _with_damage(whole: Loaded, deep: bool, progress: Progress | None) -> Loaded:
+    """Add the damage that lies in the data of the files."""
+    damage = [found for file in whole.files for found in check_zip_headers(file)]
     if deep:
         from ckpt_doctor.analyzer.checks.deep import check_deeply  # It brings numpy.
 
-        damage += check_deeply(examined, checkpoints, progress)
-    findings += [each.finding for each in damage]
-    checkpoints = [with_damage(checkpoint, damage) for checkpoint in checkpoints]
-    return Examination(surveys, checkpoints, examined, list(dict.fromkeys(findings)))
+        damage += check_deeply(whole, progress)
+    checkpoints = [with_damage(checkpoint, damage) for checkpoint in whole.checkpoints]
+    return replace(whole, checkpoints=checkpoints, findings=[*whole.findings, *(each.finding for each in damage)])
+
+
+def _asking_frameworks(surveys: list[Survey], whole: Loaded, deep: bool) -> Examination:
+    """Add whether the values have diverged, whether each model loads, and whether each save resumes."""
+    folders = list({folder.path: folder for each in surveys for folder in _leading_folders(each)}.values())
+    sampled = sample_values(whole, remote_too=deep)
+    models = find_models(folders, whole)
+    findings = [*whole.findings, *sampled.findings, *(finding for model in models for finding in model.findings)]
+    saves = find_saves(folders, replace(whole, findings=findings), sampled.paths)
+    findings += [finding for save in saves for finding in save.resume.findings]
+    checkpoints, files = list(whole.checkpoints), list(whole.files)
+    return Examination(surveys, checkpoints, files, list(dict.fromkeys(findings)), models, saves, sampled.paths)
 
 
 def files_at(paths: list[str], files: FileCache) -> list[File]:
@@ -103,25 +134,28 @@ def _survey_all(paths: list[str]) -> tuple[list[Survey], list[Finding]]:
     return surveys, findings
 
 
-def _load(candidate: Candidate, candidates: list[Candidate], files: FileCache) -> _Loaded:
+def _load(candidate: Candidate, candidates: list[Candidate], files: FileCache) -> _Outcome:
     if candidate.layout is SINGLE_FILE or not candidate.layout.holds_weights:
         members = load_files(candidate, files)
         if candidate.is_training_state or not members or members[0].format == FileFormat.UNKNOWN:
-            return _Loaded(members)
+            return _Outcome(members)
     checkpoint = load_checked(candidate, files, WeightChoice())
     members = list(checkpoint.files)
     if _is_spare_index(candidate, checkpoint, candidates):
         message = "none of its shards is here, but the folder has the model in another form"
         help = "nothing needs it unless that form is asked for: delete it, or download its shards"
-        return _Loaded(members, findings=[warning(Code.MISSING_FILE, members[0].path, message, help)])
+        return _Outcome(members, findings=[warning(Code.MISSING_FILE, members[0].path, message, help)])
     holds_none = candidate.is_training_state or checkpoint.lacks_weights(Reason.NONE)
-    return _Loaded(members, None if holds_none else checkpoint, [*checkpoint.faults, *checkpoint.findings])
+    findings = [*checkpoint.faults, *checkpoint.findings]
+    if holds_none:
+        return _Outcome(members, findings=findings, state=checkpoint)
+    return _Outcome(members, checkpoint, findings)
 
 
-def _distinct_checkpoints(loaded: dict[Candidate, _Loaded]) -> list[Checkpoint]:
+def _distinct_checkpoints(loaded: dict[Candidate, _Outcome]) -> list[Checkpoint]:
     """A file that two of the paths lead to counts once."""
     distinct: dict[object, Checkpoint] = {}
-    for candidate, (_, checkpoint, _) in loaded.items():
+    for candidate, (_, checkpoint, _, _) in loaded.items():
         if checkpoint is not None:
             distinct.setdefault(checkpoint.path if candidate.layout is SINGLE_FILE else candidate, checkpoint)
     return list(distinct.values())
@@ -146,14 +180,18 @@ def _is_spare_index(candidate: Candidate, checkpoint: Checkpoint, candidates: It
     )
 
 
-def _check_folders(found: Survey, files: FileCache) -> Iterator[Finding]:
-    tags = {folder: c for c in found.candidates if c.layout.has_tags for folder in c.folders}
+def _leading_folders(found: Survey) -> Iterator[Folder]:
+    """The surveyed folders, but for those of further nodes: only rank 0's has `latest`, the config and the state."""
+    further = {folder for candidate in found.candidates for folder in candidate.folders[1:]}
     for folder in found.folders:
-        inside = {name: tags[child] for name, child in folder.folders.items() if child in tags}
-        # Of several nodes, only rank 0's has `latest` and Trainer's files.
-        if all(tag.folders[0] is folder.folders[name] for name, tag in inside.items()):
-            yield from check_latest(folder, list(inside))
-            yield from check_trainer_folder(folder, files)
+        if folder not in further and further.isdisjoint(folder.folders.values()):
+            yield folder
+
+
+def _check_folders(found: Survey) -> Iterator[Finding]:
+    """Find a `latest` that leads nowhere, and a model that lies there both whole and in shards."""
+    for folder in _leading_folders(found):
+        yield from check_latest(folder, list(tags_in(folder)))
     for candidate in found.candidates:
         if candidate.layout is HUB_SHARDS and names.MODEL_FILE.fullmatch(name := candidate.model_name):
             single = candidate.folders[0].files.get(name)

@@ -40,6 +40,26 @@ class CheckpointReport:
 
 
 @dataclass(frozen=True)
+class ModelReport:
+    path: str
+    library: str
+    architecture: str | None
+    loads: bool | None
+    """None if we cannot tell."""
+
+
+@dataclass(frozen=True)
+class SaveReport:
+    path: str
+    loop: str
+    step: int | None
+    world_size: int | None
+    resumes: bool | None
+    diverged: bool | None
+    """Both are None if we cannot tell."""
+
+
+@dataclass(frozen=True)
 class ScanReport:
     schema_version: int
     torch: str
@@ -47,6 +67,8 @@ class ScanReport:
     checkpoints: list[CheckpointReport]
     files: list[FileReport]
     findings: list[Finding]
+    models: list[ModelReport] = field(default_factory=list)
+    saves: list[SaveReport] = field(default_factory=list)
 
     @property
     def errors(self) -> list[Finding]:

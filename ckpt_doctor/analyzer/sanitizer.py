@@ -10,8 +10,8 @@ from ckpt_doctor.core.tensors.recipes import RawStorage, SpecialTensor, Tensor
 from ckpt_doctor.core.values.descent import Allowance, Descent, descend
 from ckpt_doctor.core.values.objects import as_text, call_parts
 from ckpt_doctor.core.values.tree import Array, Instance, Members, OddKey, Symbol, Value, key_text
+from ckpt_doctor.frameworks.trainer.folder import enum_value
 from ckpt_doctor.loaders.trainer.fields import TOKENS, is_number
-from ckpt_doctor.loaders.trainer.folder import enum_value
 from ckpt_doctor.loaders.trainer.literals import unwrapped
 
 REDACTED = "<redacted>"

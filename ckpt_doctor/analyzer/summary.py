@@ -5,10 +5,10 @@ from contextlib import suppress
 from ckpt_doctor.analyzer.report import CheckpointReport
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.tensors.portability import why_unfit
+from ckpt_doctor.frameworks.libraries.adapters import find_adapter
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import size_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
-from ckpt_doctor.loaders.layouts.peft import find_adapter
 from ckpt_doctor.loaders.layouts.state_dicts import find_weights
 from ckpt_doctor.loaders.layouts.weights import Reason, count_parameters
 

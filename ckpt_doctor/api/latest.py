@@ -3,14 +3,21 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION
-from ckpt_doctor.analyzer.resumable import Skipped, newest_resumable
+from ckpt_doctor.analyzer.runs import ResumePoint, find_resume_point
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import refusal
+from ckpt_doctor.core.findings import CheckpointError, Finding, refusal
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.loaders.discovery.survey import PathLike, locate
 from ckpt_doctor.loaders.formats.detection import FileCache
+
+
+@dataclass(frozen=True)
+class Skipped:
+    path: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -23,11 +30,44 @@ class LatestReport:
     """The newer checkpoints, each with what is wrong."""
 
 
-def latest(run: PathLike = ".", *, limits: Mapping[str, int] | None = None) -> LatestReport:
-    """The newest checkpoint in the folder `run` that is whole and has its optimizer state."""
+def latest(run: PathLike = ".", *, deep: bool = False, limits: Mapping[str, int] | None = None) -> LatestReport:
+    """The newest checkpoint in the folder `run` that resumes and has not diverged. `deep` reads all its values.
+
+    A folder that does not exist yet has none. Raises `CheckpointError` if that cannot be told, as after an I/O error,
+    so that a job never starts afresh by mistake.
+    """
+    return report_of(resume_point(run, deep=deep, limits=limits))
+
+
+def resume_point(run: PathLike, *, deep: bool, limits: Mapping[str, int] | None) -> ResumePoint:
+    """As `latest`, with the findings behind the answer."""
+    path = os.fspath(run)
     with applying(limits):
-        folder, file = locate(os.fspath(run))
+        try:
+            folder, file = locate(path)
+        except CheckpointError as failure:
+            if failure.finding.code == Code.MISSING_FILE and not _is_behind_dangling_link(path):
+                return ResumePoint(None, [])
+            raise
         if file is not None or folder is None:
             help = "give the folder that holds the run's checkpoints"
-            raise refusal(Code.NOT_A_CHECKPOINT, file.path if file else os.fspath(run), "it is a file, not a run", help)
-        return LatestReport(SCHEMA_VERSION, *newest_resumable(folder, FileCache()))
+            raise refusal(Code.NOT_A_CHECKPOINT, file.path if file else path, "it is a file, not a run", help)
+        return find_resume_point(folder, FileCache(), deep=deep)
+
+
+def report_of(point: ResumePoint) -> LatestReport:
+    skipped = [Skipped(each.path, reason_of(each.obstacles[0], each.path)) for each in point.skipped]
+    if point.chosen is None:
+        return LatestReport(SCHEMA_VERSION, None, None, skipped)
+    return LatestReport(SCHEMA_VERSION, point.chosen.path, point.chosen.step, skipped)
+
+
+def reason_of(finding: Finding, save: str) -> str:
+    """A finding's message, after the name of its file unless that is the save itself."""
+    return finding.message if finding.path == save else f"{finding.path.rpartition('/')[2]}: {finding.message}"
+
+
+def _is_behind_dangling_link(path: str) -> bool:
+    """Whether the path leads through a link whose target is gone, as when a disk is not mounted."""
+    given = Path(os.path.expanduser(path))
+    return any(each.is_symlink() and not each.exists() for each in (given, *given.parents))

@@ -13,10 +13,10 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, Severity, misuse, refusal
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
+from ckpt_doctor.frameworks.trainer.folder import parse_version
 from ckpt_doctor.loaders.discovery.survey import PathLike, locate
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.trainer.fields import Version
-from ckpt_doctor.loaders.trainer.folder import parse_version
 from ckpt_doctor.loaders.trainer.log import TrainingLog, read_training_log
 from ckpt_doctor.repairs.apply.in_place import Backups, apply_in_place
 from ckpt_doctor.repairs.apply.to_copy import apply_to_copy, place_of_copy

@@ -48,8 +48,8 @@ class _Program(click.Group):
                 False,
             )
         fail(ctx, finding)
-        # For diff, 1 means that the checkpoints differ.
-        ctx.exit(2 if is_usage or ctx.invoked_subcommand == "diff" else 1)
+        # For these two, 1 is an answer: the checkpoints differ, or there is none to resume from.
+        ctx.exit(2 if is_usage or ctx.invoked_subcommand in ("diff", "latest") else 1)
 
 
 @click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"]})

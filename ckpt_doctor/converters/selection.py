@@ -13,8 +13,8 @@ from ckpt_doctor.core.tensors.names import Renaming, unwrapping
 from ckpt_doctor.core.tensors.portability import why_unfit
 from ckpt_doctor.core.tensors.recipes import AnyTensor, SpecialTensor
 from ckpt_doctor.core.text import counted, fold_numbers, listed, quote
+from ckpt_doctor.frameworks.libraries.adapters import Adapter
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
-from ckpt_doctor.loaders.layouts.peft import Adapter
 from ckpt_doctor.loaders.layouts.weights import find_aliases
 
 

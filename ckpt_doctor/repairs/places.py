@@ -6,9 +6,9 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import misuse, refusal
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.loaders.discovery.names import TRAINER_STATE
+from ckpt_doctor.loaders.discovery.steps import named_step
 from ckpt_doctor.loaders.discovery.survey import locate
 from ckpt_doctor.loaders.discovery.tags import LATEST
-from ckpt_doctor.loaders.trainer.folder import named_step
 
 
 def is_inside(path: str, folder: str) -> bool:

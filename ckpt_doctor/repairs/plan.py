@@ -7,11 +7,11 @@ from functools import partial
 
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.frameworks.trainer.folder import TrainerFolder, checkpoints_in
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.registry import HUB_SHARDS
 from ckpt_doctor.loaders.discovery.tags import LATEST
 from ckpt_doctor.loaders.formats.file import File, FileFormat
-from ckpt_doctor.loaders.trainer.folder import TrainerFolder, checkpoints_in
 from ckpt_doctor.repairs.cure import Cure, RepairJob
 from ckpt_doctor.repairs.cures.deepspeed import cure_latest, damaged_models, refill_weights
 from ckpt_doctor.repairs.cures.torch_files import cure_torch_file

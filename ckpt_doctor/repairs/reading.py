@@ -10,9 +10,9 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, os_failure
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.values.tree import Value
+from ckpt_doctor.frameworks.trainer.folder import INCOMPLETE_MARK, LOSSES_HEADING, TrainerFolder, parse_version
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 from ckpt_doctor.loaders.trainer.fields import Version
-from ckpt_doctor.loaders.trainer.folder import INCOMPLETE_MARK, LOSSES_HEADING, TrainerFolder, parse_version
 from ckpt_doctor.loaders.trainer.state import StateText, read_state_text
 
 

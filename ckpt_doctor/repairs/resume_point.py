@@ -2,10 +2,14 @@
 
 import os
 
-from ckpt_doctor.analyzer.resumable import newest_resumable
+from ckpt_doctor.analyzer.runs import find_resume_point
+from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.folders import Folder, LocalFolder
+from ckpt_doctor.frameworks.loops.registry import loop_of
+from ckpt_doctor.frameworks.loops.trainer import TRAINER
+from ckpt_doctor.frameworks.trainer.folder import TrainerFolder, checkpoints_in
+from ckpt_doctor.loaders.discovery.steps import named_step
 from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.trainer.folder import TrainerFolder, checkpoints_in, named_step
 
 
 def resume_point(path: str) -> str | None:
@@ -18,7 +22,10 @@ def resume_point(path: str) -> str | None:
     if named_step(folder.name) is not None and folder.parent:
         runs.append(folder.parent)
     for run in runs:
-        newest = newest_resumable(run, files)[0]
-        if newest is not None:
-            return newest
+        try:
+            chosen = find_resume_point(run, files).chosen
+        except CheckpointError:
+            return None  # The closing scan reports what could not be read.
+        if chosen is not None:
+            return chosen.path if loop_of(LocalFolder(chosen.path)) is TRAINER else None
     return None

@@ -12,19 +12,22 @@ from ckpt_doctor.core.parallel import DEFAULT_JOBS, Progress, in_threads
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import counted, listed
 from ckpt_doctor.core.values.tree import walk
+from ckpt_doctor.frameworks.loaded import Loaded
 from ckpt_doctor.loaders.formats.file import File, size_of
-from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.weights import find_aliases
 
 
-def check_deeply(files: list[File], checkpoints: list[Checkpoint], progress: Progress | None) -> list[Damage]:
-    """Check the CRCs of all files, then the values of all floating-point tensors."""
+def check_deeply(loaded: Loaded, progress: Progress | None) -> list[Damage]:
+    """Check the CRCs of all files, then the values of all floating-point tensors, the optimizer's among them."""
     deep = _Deep(progress)
-    storages = {file: deep.storages_of(file) for file in files}
-    # Of sharded weights only the merged values count: the padding between them may hold anything.
-    trees = [(c.path, c.files, c.weights if c.state is None else c.state) for c in checkpoints if not c.faults]
-    with_weights = {file for checkpoint in checkpoints for file in checkpoint.files}
-    trees += [(file.path, [file], file.root) for file in files if file.pickles and file not in with_weights]
+    storages = {file: deep.storages_of(file) for file in loaded.files}
+    joined = [*loaded.checkpoints, *loaded.states]
+    # Of sharded tensors only the merged values count: the padding between them may hold anything.
+    trees = [
+        (c.path, c.files, {**c.weights, **c.moments()} if c.state is None else c.state) for c in joined if not c.faults
+    ]
+    members = {file for each in joined for file in each.files if each.weights or each.faults or each.state is not None}
+    trees += [(file.path, [file], file.root) for file in loaded.files if file.pickles and file not in members]
     tensors = [(path, deep.floats_in(tree, inside, path)) for path, inside, tree in trees]
 
     deep.total = sum(storage.size for each in storages.values() for storage in each)

@@ -11,11 +11,11 @@ from ckpt_doctor.core.limits import require_proportionate
 from ckpt_doctor.core.tensors.names import Renaming
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.values.tree import walk
+from ckpt_doctor.frameworks.libraries.adapters import find_adapter
 from ckpt_doctor.loaders.discovery.survey import PathLike
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import size_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
-from ckpt_doctor.loaders.layouts.peft import find_adapter
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.analyzer.show.curves import TrainerReport, trainer_report
 from ckpt_doctor.analyzer.show.inventory import TensorReport, inventory, other_tensors
 from ckpt_doctor.analyzer.show.preview import outline
-from ckpt_doctor.analyzer.show.saves import ByteShares, Save, SaveReport, byte_shares, saves_in
+from ckpt_doctor.analyzer.show.saves import ByteShares, Step, StepReport, byte_shares, saves_in
 from ckpt_doctor.analyzer.show.subtree import subtree
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, Severity
@@ -43,7 +43,7 @@ class ShowReport:
     values: Any = None
     bytes: ByteShares | None = None
     trainer: TrainerReport | None = None
-    checkpoints: list[SaveReport] = field(default_factory=list)
+    checkpoints: list[StepReport] = field(default_factory=list)
     """Empty unless the path holds several."""
 
 
@@ -89,7 +89,7 @@ def show(
     return report
 
 
-def _report(checkpoint: Checkpoint, save: Save, tensors: list[TensorReport]) -> ShowReport:
+def _report(checkpoint: Checkpoint, save: Step, tensors: list[TensorReport]) -> ShowReport:
     errors = (each for each in (*checkpoint.faults, *save.findings) if each.severity is Severity.ERROR)
     remarks = list(checkpoint.remarks)
     if checkpoint.no_weights and checkpoint.no_weights.reason is not Reason.NONE:
@@ -124,7 +124,7 @@ def _chosen(found: Examination, files: FileCache, choice: WeightChoice) -> Check
         return replace(folder, state=state, remarks=[failure.finding.message])
 
 
-def _trainer(save: Save, found: Examination) -> TrainerReport | None:
+def _trainer(save: Step, found: Examination) -> TrainerReport | None:
     """The save's own state or, failing that, the one that got furthest."""
     for among in (save.files, found.files):
         states = [

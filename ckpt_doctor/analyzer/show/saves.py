@@ -9,16 +9,16 @@ from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import natural_order
 from ckpt_doctor.core.values.tree import Value, walk
+from ckpt_doctor.frameworks.trainer.folder import TrainerFolder, checkpoints_in
 from ckpt_doctor.loaders.discovery.steps import step_name
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, size_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.optimizer_state import is_optimizer_file, optimizers_in
-from ckpt_doctor.loaders.trainer.folder import TrainerFolder, checkpoints_in
 
 
 @dataclass(frozen=True)
-class SaveReport:
+class StepReport:
     path: str
     step: int | None
     bytes: int
@@ -36,7 +36,7 @@ class ByteShares:
 
 
 @dataclass
-class Save:
+class Step:
     """What was written at one step: a folder with all that is in it, or a checkpoint by itself."""
 
     path: str
@@ -45,23 +45,23 @@ class Save:
     files: list[File]
     findings: list[Finding]
 
-    def report(self) -> SaveReport:
+    def report(self) -> StepReport:
         errors = dict.fromkeys(finding.code for finding in self.findings if finding.severity is Severity.ERROR)
-        return SaveReport(self.path, self.step, size_of(self.files), list(errors))
+        return StepReport(self.path, self.step, size_of(self.files), list(errors))
 
 
-def saves_in(found: Examination, files: FileCache) -> list[Save]:
+def saves_in(found: Examination, files: FileCache) -> list[Step]:
     """The saves under the path, oldest first. If there is only one, it gets everything that lies beside it."""
     saves = [_folder_save(folder, found, files) for folder in _save_folders(found.surveys[0].folders, files)]
     for checkpoint in found.checkpoints:
         if not any(checkpoint in save.checkpoints for save in saves):
             paths = {checkpoint.path, *(file.path for file in checkpoint.files)}
             findings = [*checkpoint.faults, *(finding for finding in found.findings if finding.path in paths)]
-            saves.append(Save(checkpoint.path, checkpoint.step, [checkpoint], list(checkpoint.files), findings))
+            saves.append(Step(checkpoint.path, checkpoint.step, [checkpoint], list(checkpoint.files), findings))
     if len(saves) > 1:
         return sorted(saves, key=lambda save: (save.step is None, save.step or 0, natural_order(save.path)))
     everything = list(dict.fromkeys([*found.files, *(file for each in found.checkpoints for file in each.files)]))
-    return [Save(found.surveys[0].path, None, found.checkpoints, everything, found.findings)]
+    return [Step(found.surveys[0].path, None, found.checkpoints, everything, found.findings)]
 
 
 def _save_folders(folders: list[Folder], files: FileCache) -> Iterator[Folder]:
@@ -79,10 +79,10 @@ def _lies_in(path: str, folder: Folder) -> bool:
     return path == folder.path or path.startswith(folder.join(""))
 
 
-def _folder_save(folder: Folder, found: Examination, files: FileCache) -> Save:
+def _folder_save(folder: Folder, found: Examination, files: FileCache) -> Step:
     checkpoints = [checkpoint for checkpoint in found.checkpoints if _lies_in(checkpoint.path, folder)]
     step = next((checkpoint.step for checkpoint in checkpoints if checkpoint.step is not None), None)
-    return Save(
+    return Step(
         folder.path,
         TrainerFolder(folder, files).step if step is None else step,
         checkpoints,
@@ -91,7 +91,7 @@ def _folder_save(folder: Folder, found: Examination, files: FileCache) -> Save:
     )
 
 
-def byte_shares(checkpoint: Checkpoint, save: Save) -> ByteShares:
+def byte_shares(checkpoint: Checkpoint, save: Step) -> ByteShares:
     weights = _stored(checkpoint.weights.values())
     copies = sum(_stored(other.weights.values()) for other in save.checkpoints if other.path != checkpoint.path)
     optimizer_files = {file.path for file in save.files if is_optimizer_file(file)}

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from ckpt_doctor.analyzer.show.curves import TrainerReport
 from ckpt_doctor.analyzer.show.report import ShowReport
-from ckpt_doctor.analyzer.show.saves import ByteShares, SaveReport
+from ckpt_doctor.analyzer.show.saves import ByteShares, StepReport
 from ckpt_doctor.cli.render.show_plot import plot
 from ckpt_doctor.cli.render.show_tree import values_tree, weights_tree
 from ckpt_doctor.cli.render.terminal import paragraph, print_finding, say, width
@@ -51,7 +51,7 @@ def _draw(console: Console, drawing: object) -> None:
     print("\n".join(line.rstrip() for line in captured.get().split("\n")), end="", flush=True)
 
 
-def _print_saves(saves: list[SaveReport], console: Console) -> None:
+def _print_saves(saves: list[StepReport], console: Console) -> None:
     shared = os.path.commonprefix([save.path for save in saves])  # noqa: RUF071  # commonpath would break a URL.
     folder = shared.rpartition("/")[0]
     say(f"{counted(len(saves), 'checkpoint')} in {folder or '.'}", bold=True)

@@ -21,9 +21,9 @@ from ckpt_doctor.core.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.text import fold_numbers, listed
 from ckpt_doctor.core.values.tree import Ordered
+from ckpt_doctor.frameworks.libraries.adapters import find_adapter
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
-from ckpt_doctor.loaders.layouts.peft import find_adapter
 from ckpt_doctor.loaders.layouts.weights import Reason
 
 _MODEL_FILES = {"safetensors": ("model", ".safetensors"), "torch": ("pytorch_model", ".bin")}

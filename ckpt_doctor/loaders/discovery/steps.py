@@ -45,3 +45,15 @@ def series(folders: Iterable[Folder]) -> list[Folder]:
     if len({name.stem for name in named.values()}) > 1:
         return []
     return sorted(named, key=lambda folder: (named[folder].number, not named[folder].is_temporary))
+
+
+def named_step(name: str) -> int | None:
+    """The step in a name that Trainer gave, such as checkpoint-500."""
+    named = step_name(name)
+    return named.number if named and named.is_trainers else None
+
+
+def last_number(name: str) -> int | None:
+    """The last number in a name such as epoch=3-step=500.ckpt, which is the best guess at its step."""
+    numbers = re.findall("[0-9]{1,18}", name)
+    return int(numbers[-1]) if numbers else None

@@ -33,11 +33,12 @@ def read_latest(folder: Folder) -> Latest | None:
 
 def tags_in(folder: Folder) -> dict[str, Folder]:
     """The folders directly inside that hold DeepSpeed's files, by name in natural order."""
-    return {name: child for name, child in folder.folders.items() if _is_tag(name, child)}
+    return {name: child for name, child in folder.folders.items() if is_tag(child)}
 
 
-def _is_tag(name: str, folder: Folder) -> bool:
-    if names.is_ignored_folder(name):
+def is_tag(folder: Folder) -> bool:
+    """Whether DeepSpeed's files lie directly in the folder."""
+    if names.is_ignored_folder(folder.name):
         return False
     try:
         return any(layout_of(file).has_tags for file in folder.files)

@@ -53,6 +53,10 @@ class Checkpoint:
     is_gathered_beside: bool = False
     """Whether the model file beside it, if there is one, is its copy in the run's own dtype."""
     step: int | None = None
+    optimizer_steps: int | None = None
+    """How many of the steps reached the optimizer, for a layout that records it."""
+    world_size: int | None = None
+    """How many processes saved it, for a layout that shows it."""
     state: Value = None
     """The whole tree that the weights were found in, for the layouts that have one."""
     key: str = ""
@@ -111,6 +115,10 @@ class Checkpoint:
     def copies_of_masters(self) -> list[Tensor]:
         """The weights a second time in the run's own dtype, for a layout that stores both."""
         return []
+
+    def moments(self) -> dict[str, Tensor]:
+        """The optimizer's moments as `name.exp_avg` and so on, for a layout that keeps them outside `state`."""
+        return {}
 
     def storages_of_weights(self) -> Iterator[Storage]:
         """The storage of every piece of every weight, with repeats."""

@@ -13,7 +13,7 @@ from ckpt_doctor.loaders.discovery.survey import Candidate
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, FileFormat, size_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
-from ckpt_doctor.loaders.trainer.folder import TrainerFolder
+from ckpt_doctor.loaders.trainer.state import recorded_step
 
 
 class Loader(Protocol):
@@ -56,7 +56,7 @@ def load_checked(candidate: Candidate, files: FileCache, choice: WeightChoice) -
         except CheckpointError as failure:
             checkpoint = checkpoint.adding(faults=[failure.finding])
     if checkpoint.step is None and checkpoint.model_folders:
-        return replace(checkpoint, step=TrainerFolder(checkpoint.model_folders[0], files).step)
+        return replace(checkpoint, step=recorded_step(checkpoint.model_folders[0]))
     return checkpoint
 
 

@@ -47,3 +47,10 @@ def has_optimizer_state(files: Iterable[File], checkpoints: Iterable[Checkpoint]
         return True
     roots = [*(checkpoint.state for checkpoint in checkpoints), *(file.root for file in files)]
     return any(True for root in roots for _ in optimizers_in(root))
+
+
+def empty_optimizer_entry(root: Value) -> str | None:
+    """The key under which a tree has None where its optimizer would be."""
+    return next(
+        (name for name, child in named_children(root) if child is None and _OPTIMIZER_KEY.fullmatch(name)), None
+    )

@@ -4,14 +4,18 @@ import json
 import re
 import reprlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, note, warning
 from ckpt_doctor.core.help import Help, command
+from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.text import counted, listed
+from ckpt_doctor.loaders.discovery.names import TRAINER_STATE
+from ckpt_doctor.loaders.discovery.steps import named_step
 from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.formats.json_files import read_small
 from ckpt_doctor.loaders.trainer.fields import FIELDS, TOKENS, quoted_numbers, unknown_fields, wrong_fields
@@ -115,3 +119,16 @@ def _wrong_values(state: dict[str, Any]) -> str:
     return "; ".join(
         f"{name} is {reprlib.repr(state[name])}, not {FIELDS[name].kind.words}" for name in wrong_fields(state)
     )
+
+
+def recorded_step(folder: Folder) -> int | None:
+    """The step that the state in a folder records or, failing that, the one in the name that Trainer gave it."""
+    with suppress(CheckpointError):
+        if TRAINER_STATE in folder.files:
+            return step_of(read_state_text(folder.files[TRAINER_STATE]), folder.name)
+    return named_step(folder.name)
+
+
+def step_of(text: StateText, folder_name: str) -> int | None:
+    step = text.fields.get("global_step")
+    return step if FIELDS["global_step"].kind.accepts(step) else named_step(folder_name)

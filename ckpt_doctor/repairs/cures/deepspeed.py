@@ -16,14 +16,14 @@ from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import counted
 from ckpt_doctor.core.values.numbers import as_count
 from ckpt_doctor.core.values.tree import Ordered
+from ckpt_doctor.frameworks.libraries.adapters import adapter_weights
+from ckpt_doctor.frameworks.trainer.folder import TrainerFolder, checkpoints_in
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.steps import step_name
 from ckpt_doctor.loaders.discovery.tags import LATEST, read_latest, tags_in
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
-from ckpt_doctor.loaders.layouts.peft import adapter_weights
-from ckpt_doctor.loaders.trainer.folder import TrainerFolder, checkpoints_in
 from ckpt_doctor.repairs.cure import Cure, RepairJob
 from ckpt_doctor.repairs.reading import StrictTrainerFolder, ignoring_damage, require_read
 

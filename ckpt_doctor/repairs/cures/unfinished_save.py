@@ -2,13 +2,13 @@
 
 import os
 
-from ckpt_doctor.analyzer.checks.trainer import missing_for_resume
 from ckpt_doctor.converters.writers.base import SmallFile
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.text import listed
+from ckpt_doctor.frameworks.trainer.checks import missing_for_resume
+from ckpt_doctor.frameworks.trainer.folder import INCOMPLETE_MARK, LOSSES_HEADING, TrainerFolder
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.trainer.folder import INCOMPLETE_MARK, LOSSES_HEADING, TrainerFolder
 from ckpt_doctor.repairs.cure import Cure, RepairJob
 from ckpt_doctor.repairs.places import finished_name
 from ckpt_doctor.repairs.reading import StrictTrainerFolder

@@ -38,7 +38,14 @@ def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkp
     data = {name: File(source, FileFormat.DCP_DATA) for name, source in sources.items() if name.endswith(".distcp")}
     title = f"torch distributed checkpoint, {counted(len(data), 'data file')}"
     folders = [_model_folder(folder) for folder in candidate.folders]
-    checkpoint = _DistributedCheckpoint(candidate.path, "dcp", title, [*metadata, *data.values()], folders)
+    checkpoint = _DistributedCheckpoint(
+        candidate.path,
+        "dcp",
+        title,
+        [*metadata, *data.values()],
+        folders,
+        world_size=max(_ranks_in(candidate), default=0) + 1,
+    )
     try:
         entries = read_entries(_describing(candidate, metadata))
     except CheckpointError as failure:
@@ -83,9 +90,13 @@ def _describing(candidate: Candidate, metadata: list[File]) -> list[File]:
     return metadata
 
 
+def _ranks_in(candidate: Candidate) -> set[int]:
+    return {int(match[1]) for match in map(_RANK_IN_NAME.match, candidate.sources) if match}
+
+
 def _require_metadata_of_each_rank(candidate: Candidate) -> None:
     """Raise if a rank has none. Saved with `use_collectives=False`, each rank describes only its own files."""
-    ranks = {int(match[1]) for name in candidate.sources if (match := _RANK_IN_NAME.match(name))}
+    ranks = _ranks_in(candidate)
     for rank in sorted(ranks | set(range(len(ranks)))):
         if f"__{rank}.metadata" not in candidate.sources:
             message = f"it is missing, so nothing describes what rank {rank} saved"

@@ -75,6 +75,7 @@ def _described(checkpoint: ZeroCheckpoint, topology: Topology) -> ZeroCheckpoint
         kind=topology.kind,
         title=topology.title,
         stage=topology.stage,
+        world_size=(model.count("dp_world_size") or 1) * (model.count("mp_world_size") or 1),
         # ZenFlow holds its matrices transposed while they would be gathered.
         is_gathered_beside=topology.stage == 3 and not (topology.is_tensor_parallel or topology.is_zenflow),
         step=model.count("global_steps"),

@@ -9,6 +9,7 @@ from ckpt_doctor.core.values.numbers import as_count, as_number
 from ckpt_doctor.core.values.tree import Instance, Value, key_text
 from ckpt_doctor.loaders.formats.file import File
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+from ckpt_doctor.loaders.layouts.deepspeed.moments import Partition, named_moments
 
 _MOST_RANKS = 1 << 20
 _BATCH_SETTINGS = ("train_batch_size", "gradient_accumulation_steps")
@@ -154,12 +155,27 @@ class OptimizerStates:
             "learning rate": ", ".join(rates),
         }
 
+    def partitions(self) -> list[Partition]:
+        """Each group's flat masters with the flat moments beside them. Empty if the optimizer's state is not so."""
+        states, _ = self._inner()
+        if len(states) != len(self.masters):
+            return []
+        return [(masters, _flat_tensors(state)) for masters, state in zip(self.masters, states, strict=True)]
+
     def _inner(self) -> tuple[list[Value], list[Value]]:
         """The states and the parameter groups of the optimizer that ZeRO wraps."""
         inner = self.entries.get("base_optimizer_state", self.entries.get("optimizer_state_dict"))
         if isinstance(inner, list):  # An elastic checkpoint.
             return inner, []
         return list(_dict(_dict(inner).get("state")).values()), _listed(_dict(inner).get("param_groups"))
+
+
+def _flat_tensors(state: Value) -> dict[str, Tensor]:
+    return {
+        key_text(slot): t
+        for slot, t in _dict(state).items()
+        if isinstance(t, Tensor) and len(t.shape) == 1 and t.dtype.is_float
+    }
 
 
 def _stage(entries: dict[Value, Value]) -> int:
@@ -204,7 +220,6 @@ class ZeroCheckpoint(Checkpoint):
     """The optimizer records of each pipeline stage. Without a pipeline there is one stage."""
     holds_masters: bool = False
     """Whether `weights` come from those records, and not from the 16-bit copy."""
-    optimizer_steps: int | None = None
     masters_and_copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     @property
@@ -214,6 +229,9 @@ class ZeroCheckpoint(Checkpoint):
     @property
     def copies_of_masters(self) -> list[Tensor]:
         return [copy for _, copy in self.masters_and_copies]
+
+    def moments(self) -> dict[str, Tensor]:
+        return named_moments(self.weights, (partition for rank in self.ranks for partition in rank.partitions()))
 
     def offering_copy(self, finding: Finding) -> Finding:
         """The finding with a second way out: before stage 3, the model file has every weight in 16 bits."""

@@ -39,7 +39,9 @@ def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkp
     title = f"FSDP, one file for each of {counted(world, 'rank')}"
     # RL trainers keep the config and the tokenizer in a subfolder.
     folders = [folder.folders.get("huggingface", folder) for folder in candidate.folders]
-    checkpoint = Checkpoint(candidate.path, "dtensor-ranks", title, files.load_all(candidate.sources.values()), folders)
+    checkpoint = Checkpoint(
+        candidate.path, "dtensor-ranks", title, files.load_all(candidate.sources.values()), folders, world_size=world
+    )
     try:
         in_order = _in_rank_order(checkpoint, matches, world)
         if candidate.is_training_state and choice.key is None:

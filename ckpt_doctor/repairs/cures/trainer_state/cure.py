@@ -3,13 +3,13 @@
 import os
 from typing import Any
 
-from ckpt_doctor.analyzer.checks.trainer import check_resume_fields, missing_for_resume
 from ckpt_doctor.analyzer.sanitizer import sanitized
 from ckpt_doctor.converters.trainer_files import json_file, with_plain_numbers
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.text import counted, listed
+from ckpt_doctor.frameworks.trainer.checks import check_resume_fields, missing_for_resume
+from ckpt_doctor.frameworks.trainer.folder import RNG_FILE, TrainerFolder, still_leads_to
 from ckpt_doctor.loaders.trainer.fields import FIELDS, fields_in, unknown_fields, wrong_fields
-from ckpt_doctor.loaders.trainer.folder import RNG_FILE, TrainerFolder, still_leads_to
 from ckpt_doctor.loaders.trainer.state import StateText, state_findings
 from ckpt_doctor.repairs.cure import Cure, RepairJob
 from ckpt_doctor.repairs.cures.trainer_state.rebuild import Rebuild

@@ -8,9 +8,10 @@ from typing import Any
 
 from ckpt_doctor.core.text import counted, listed
 from ckpt_doctor.core.values.numbers import as_count
+from ckpt_doctor.frameworks.trainer.folder import TrainerFolder, checkpoints_in
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.steps import named_step
 from ckpt_doctor.loaders.trainer.fields import FIELDS, TOKENS, Version, is_number
-from ckpt_doctor.loaders.trainer.folder import TrainerFolder, checkpoints_in, named_step
 from ckpt_doctor.loaders.trainer.log import TrainingLog
 from ckpt_doctor.repairs.cures.trainer_state.best_checkpoint import better_than
 from ckpt_doctor.repairs.cures.trainer_state.log_steps import History, KnownRun, assign_steps

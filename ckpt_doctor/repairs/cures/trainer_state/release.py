@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from ckpt_doctor.frameworks.trainer.folder import TrainerFolder
 from ckpt_doctor.loaders.trainer.fields import FIELDS, Version
-from ckpt_doctor.loaders.trainer.folder import TrainerFolder
 from ckpt_doctor.repairs.cure import RepairJob
 
 # Arguments that came in the same release as a field of the state, or after it.

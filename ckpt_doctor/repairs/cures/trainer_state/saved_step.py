@@ -6,9 +6,10 @@ from typing import NamedTuple
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.values.numbers import as_count
 from ckpt_doctor.core.values.tree import Value
+from ckpt_doctor.frameworks.trainer.folder import SCHEDULER, TrainerFolder
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.steps import named_step
 from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.trainer.folder import SCHEDULER, TrainerFolder, named_step
 from ckpt_doctor.repairs.reading import ignoring_damage, require_read
 
 _OPTIMIZER = "optimizer.pt"

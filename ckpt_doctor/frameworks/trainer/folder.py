@@ -12,15 +12,15 @@ from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.values.tree import Instance, Symbol, Value
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.discovery.steps import series, step_name
+from ckpt_doctor.loaders.discovery.steps import named_step, series
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.json_files import read_json_object
-from ckpt_doctor.loaders.trainer.fields import FIELDS, Version
-from ckpt_doctor.loaders.trainer.state import StateText, read_state_text
+from ckpt_doctor.loaders.trainer.fields import Version
+from ckpt_doctor.loaders.trainer.state import StateText, read_state_text, step_of
 
 INCOMPLETE_MARK = "checkpoint-is-incomplete.txt"
 LOSSES_HEADING = b"ckpt-doctor repair --allow-lossy gave up what follows. Delete this file to accept that.\n"
-RNG_FILE = re.compile(r"rng_state(?:_[0-9]+)?\.pth")
+RNG_FILE = re.compile(r"rng_state(?:_([0-9]{1,6}))?\.pth")
 SCHEDULER = "scheduler.pt"
 _OPTIMIZER = re.compile(r"(?:rank[0-9]+-of-[0-9]+-)?optimizer(?:\.pt(?:_.*)?|\.bin|_[0-9]+)")
 _ENUM_VALUES = {"ADAMW_BNB": "adamw_bnb_8bit", "PAGED_ADAMW": "paged_adamw_32bit", "PAGED_LION": "paged_lion_32bit"}
@@ -42,15 +42,19 @@ def parse_version(text: object) -> Version | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
-def named_step(name: str) -> int | None:
-    """The step in a name that Trainer gave, such as checkpoint-500."""
-    named = step_name(name)
-    return named.number if named and named.is_trainers else None
-
-
 def checkpoints_in(run: Folder) -> list[Folder]:
     """The folders that Trainer named, oldest first."""
     return series(folder for name, folder in run.folders.items() if named_step(name) is not None)
+
+
+def is_trainers(folder: Folder) -> bool:
+    """Whether Trainer wrote the folder, going by the names in it. A sharded FSDP save has no training_args.bin."""
+    if names.TRAINER_STATE in folder.files or names.TRAINING_ARGS in folder.files:
+        return True
+    if SCHEDULER not in folder.files:
+        return False
+    has_random_state = any(map(RNG_FILE.fullmatch, folder.files))
+    return "pytorch_model_fsdp_0" in folder.folders or (has_random_state and named_step(folder.name) is not None)
 
 
 class TrainerFolder:
@@ -60,14 +64,18 @@ class TrainerFolder:
         self.folder, self.files, self.state_name = folder, files, state_name
 
     @property
-    def is_trainers(self) -> bool:
-        return names.TRAINER_STATE in self.folder.files or names.TRAINING_ARGS in self.folder.files
+    def is_checkpoint(self) -> bool:
+        """Whether Trainer saved it to be resumed."""
+        return is_trainers(self.folder) and self.is_for_resuming
 
     @property
-    def is_checkpoint(self) -> bool:
-        """Saved to be resumed, unlike a final model."""
-        has_state = SCHEDULER in self.folder.files or any(map(RNG_FILE.fullmatch, self.folder.files))
-        return self.is_trainers and (has_state or self.has_optimizer or named_step(self.folder.name) is not None)
+    def is_for_resuming(self) -> bool:
+        """Whether it is more than a final model. Under ZeRO-3 even that has shards, so they prove nothing."""
+        present = [*self.folder.files, *self.folder.folders]
+        has_state = SCHEDULER in present or any(
+            RNG_FILE.fullmatch(name) or _OPTIMIZER.fullmatch(name) for name in present
+        )
+        return has_state or named_step(self.folder.name) is not None
 
     @cached_property
     def tags(self) -> list[Folder]:
@@ -126,8 +134,14 @@ class TrainerFolder:
 
     @property
     def step(self) -> int | None:
-        step = self.text.fields.get("global_step")
-        return step if FIELDS["global_step"].kind.accepts(step) else named_step(self.folder.name)
+        return step_of(self.text, self.folder.name)
+
+    @property
+    def best_step(self) -> int | None:
+        """The step of the checkpoint that the state records as the best so far."""
+        recorded = self.text.fields.get("best_model_checkpoint")
+        parts = _parts(recorded) if isinstance(recorded, str) else ()
+        return named_step(parts[-1]) if parts else None
 
     def best_folder(self, recorded: str, step: int | None) -> Folder | None:
         """Where the checkpoint that `best_model_checkpoint` names lies now."""

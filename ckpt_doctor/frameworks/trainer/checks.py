@@ -5,25 +5,23 @@ from collections.abc import Iterator
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, error, warning
 from ckpt_doctor.core.help import Help, command
-from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.values.tree import walk
+from ckpt_doctor.frameworks.loops.shortfalls import missing_state, use_another_save
+from ckpt_doctor.frameworks.trainer.folder import INCOMPLETE_MARK, SCHEDULER, TrainerFolder, still_leads_to
 from ckpt_doctor.loaders.discovery.names import TRAINER_STATE
 from ckpt_doctor.loaders.discovery.steps import step_name
-from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.trainer.fields import Version, is_of_older_release
-from ckpt_doctor.loaders.trainer.folder import INCOMPLETE_MARK, SCHEDULER, TrainerFolder, still_leads_to
 
 _WEIGHTS = "the weights file"
 
 
-def check_trainer_folder(folder: Folder, files: FileCache) -> Iterator[Finding]:
-    trainer = TrainerFolder(folder, files)
+def check_checkpoint(trainer: TrainerFolder) -> Iterator[Finding]:
+    """Check a folder that was saved to be resumed for what it lacks, and its state for what a resume needs."""
     yield from _check_finished(trainer)
-    if trainer.is_checkpoint:
-        yield from _check_state_is_there(trainer)
-        yield from _check_rest_is_there(trainer)
-        yield from check_resume_fields(trainer, trainer.version)
-        yield from _check_best_checkpoint(trainer)
+    yield from _check_state_is_there(trainer)
+    yield from _check_rest_is_there(trainer)
+    yield from check_resume_fields(trainer, trainer.version)
+    yield from _check_best_checkpoint(trainer)
 
 
 def _check_finished(trainer: TrainerFolder) -> Iterator[Finding]:
@@ -49,6 +47,9 @@ def _check_state_is_there(trainer: TrainerFolder) -> Iterator[Finding]:
         ' or raised "Object of type Tensor is not JSON serializable"'
     )
     help = Help("rebuild it, with --log FILE if you kept the console output", command("repair", folder.path))
+    if missing_for_resume(trainer):
+        message = f"{TRAINER_STATE} is missing, and it is written last"
+        help = use_another_save(folder, "copy what is missing here")
     # Without an optimizer, it may as well be a copy of the weights alone.
     report = error if trainer.has_optimizer else warning
     yield report(Code.BAD_TRAINER_STATE, folder.join(TRAINER_STATE), message, help)
@@ -75,15 +76,17 @@ def _deepspeed_keeps_scheduler(trainer: TrainerFolder) -> bool:
 
 
 def _check_rest_is_there(trainer: TrainerFolder) -> Iterator[Finding]:
-    if not (missing := missing_for_resume(trainer)):
+    missing = missing_for_resume(trainer)
+    if not missing:
         return
-    fails = _WEIGHTS in missing or trainer.tags or trainer.args.get("deepspeed")
+    fails = (
+        _WEIGHTS in missing
+        or trainer.tags
+        or trainer.args.get("deepspeed")
+        or TRAINER_STATE not in trainer.folder.files
+    )
     outcome = "fails" if fails else "silently resets both the optimizer and the learning rate schedule"
-    message = f"{' and '.join(missing)} {'are' if missing[1:] else 'is'} missing: a resume {outcome}"
-    help = "" if _WEIGHTS in missing else "the weights are not affected; "
-    help += "to train on, copy what is missing here or find a whole checkpoint"
-    run = trainer.folder.parent or trainer.folder
-    yield warning(Code.MISSING_RESUME_STATE, trainer.folder.path, message, Help(f"{help}", command("latest", run.path)))
+    yield missing_state(trainer.folder, missing, outcome)
 
 
 def check_resume_fields(trainer: TrainerFolder, version: Version | None) -> Iterator[Finding]:

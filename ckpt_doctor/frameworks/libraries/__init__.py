@@ -1,0 +1,1 @@
+"""Who will open a model. Each library is one module and one row in `registry`."""

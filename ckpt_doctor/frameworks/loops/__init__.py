@@ -1,0 +1,1 @@
+"""Who will resume a save. Each training loop is one module and one row in `registry`."""

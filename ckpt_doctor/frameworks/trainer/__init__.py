@@ -1,0 +1,1 @@
+"""What is known of the folders that the Trainer of transformers writes."""

@@ -1,0 +1,46 @@
+"""What the log in `trainer_state.json` says of the loss."""
+
+import math
+from typing import Any
+
+from ckpt_doctor.loaders.trainer.fields import is_number
+
+_SIGNS = {"grad_norm": "gradient norm", "loss": "loss"}
+
+
+def last_logged(history: Any, key: str, at: int | None = None) -> float | None:
+    """The latest value of a metric or, with `at`, its value at that step. A null stands for NaN."""
+    for entry in reversed(_entries(history)):
+        if at is not None and entry.get("step") != at:
+            return None
+        if key in entry:
+            return math.nan if entry[key] is None else _number(entry[key])
+    return None
+
+
+def onset_of_divergence(history: Any) -> str | None:
+    """Since when the log has shown nothing but NaN, in words. An earlier NaN is a step that fp16 skipped."""
+    onsets = []
+    for key, words in _SIGNS.items():
+        first = None
+        for entry in reversed(_entries(history)):
+            if key not in entry:
+                continue
+            value = _number(entry[key])
+            if value is not None and math.isfinite(value):
+                break
+            first = entry.get("step")
+        if type(first) is int:
+            onsets.append((first, words))
+    if not onsets:
+        return None
+    step, words = min(onsets)
+    return f"the {words} has not been finite since step {step}"
+
+
+def _entries(history: Any) -> list[dict[str, Any]]:
+    return [entry for entry in history if isinstance(entry, dict)] if isinstance(history, list) else []
+
+
+def _number(value: Any) -> float | None:
+    return float(value) if is_number(value) else None
