@@ -29,7 +29,11 @@ def place_of_copy(path: str, output: str) -> str:
     names_a_file = Path(output).suffix != "" and Path(output).suffix == Path(path).suffix
     if not os.path.isdir(path) and not names_a_file:
         output = os.path.join(output, os.path.basename(path))
-    if is_really_inside(output, path):
+    try:
+        is_in_input = is_really_inside(output, path)
+    except OSError as failure:  # A relative path has no meaning once the working directory is deleted.
+        raise os_failure(output, failure) from failure
+    if is_in_input:
         raise misuse("-o", f"{output} is the input, or lies in it", "choose another place, or use --in-place")
     _require_free(Path(output), path)
     return output

@@ -12,8 +12,8 @@ from ckpt_doctor.core.values.tree import Instance, Value, key_text, walk
 from ckpt_doctor.loaders.discovery.registry import layout_of
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, FileFormat
+from ckpt_doctor.loaders.formats.torch.legacy import main_pickle
 from ckpt_doctor.loaders.formats.torch.persistent_ids import parse_storage_id
-from ckpt_doctor.pickles.nodes import Pickle
 from ckpt_doctor.pickles.writer import write_pickle
 from ckpt_doctor.repairs.cure import Cure, RepairJob
 from ckpt_doctor.repairs.cures.secrets import blank_secrets
@@ -139,7 +139,7 @@ def _repacked(file: File) -> OutputFile | None:
         return None
     if is_bare_pickle:
         return SmallFile(file.source.name, write_pickle(pickle.root, file.path))
-    by_key = {storage.name.removeprefix("data/").removeprefix("storage "): storage for storage in file.get_storages()}
+    by_key = {storage.key: storage for storage in file.get_storages()}
     storages = {}
     for node in pickle.persistent_ids:
         found = parse_storage_id(node.value, file.path)
@@ -148,7 +148,3 @@ def _repacked(file: File) -> OutputFile | None:
         node.value = node.value[:5]  # Only the legacy format has a sixth member, for a view.
         storages[found.key] = whole_storage(by_key[found.key], found.dtype)
     return TorchZip(file.source.name, write_pickle(pickle.root, file.path), storages)
-
-
-def main_pickle(file: File) -> Pickle:
-    return file.pickles[3 if file.format == FileFormat.TORCH_LEGACY else 0]

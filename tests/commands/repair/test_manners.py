@@ -7,7 +7,7 @@ import stat
 
 import pytest
 
-from ckpt_doctor import repair
+from ckpt_doctor import CheckpointError, repair
 from tests.support.cases import contents, copy_of
 from tests.support.program import doctor
 
@@ -106,3 +106,13 @@ def test_the_target_of_a_linked_file_is_left_alone(run, tmp_path):
 
     assert target.read_bytes() == before != link.read_bytes()
     assert str(target) in cure.notes[-1]
+
+
+def test_a_deleted_working_directory_stops_only_a_relative_output(run, tmp_path, monkeypatch):
+    (tmp_path / "rotated").mkdir()
+    monkeypatch.chdir(tmp_path / "rotated")
+    (tmp_path / "rotated").rmdir()
+
+    with pytest.raises(CheckpointError, match="no such file"):
+        repair(run, output="out")
+    assert not repair(run, in_place=True).errors
