@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ckpt_doctor.analyzer.advice import with_working_command
 from ckpt_doctor.analyzer.examination import Examination, examine
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION, ModelReport, SaveReport, ScanReport
 from ckpt_doctor.analyzer.safety.judge import Judge
@@ -20,6 +21,7 @@ class Scan(NamedTuple):
     report: ScanReport
     examination: Examination
     """What the report was made from, which the text needs too."""
+    judge: Judge
 
 
 def scan_paths(
@@ -30,7 +32,10 @@ def scan_paths(
     found = examine(paths, files, deep=deep, progress=progress)
     judge = Judge(release, trust)
     judged = [judge.judge(file) for file in found.files]
-    findings = [*found.findings, *(finding for _, each in judged for finding in each)]
+    findings = [
+        *found.findings,
+        *(with_working_command(finding, found, files) for _, each in judged for finding in each),
+    ]
     findings += [*filter(None, map(_note_on_choice, found.checkpoints)), *about_release]
     report = ScanReport(
         SCHEMA_VERSION,
@@ -45,7 +50,7 @@ def scan_paths(
             for each in found.saves
         ],
     )
-    return Scan(report, found)
+    return Scan(report, found, judge)
 
 
 def _note_on_choice(checkpoint: Checkpoint) -> Finding | None:

@@ -29,11 +29,11 @@ def summary_of(checkpoint: Checkpoint, files: FileCache) -> CheckpointReport:
         bytes=size_of(checkpoint.files),
         description=description,
         files=[file.path for file in checkpoint.files],
-        convertible=_is_convertible(checkpoint, files),
+        convertible=is_convertible(checkpoint, files),
     )
 
 
-def _is_convertible(checkpoint: Checkpoint, files: FileCache) -> bool:
+def is_convertible(checkpoint: Checkpoint, files: FileCache) -> bool:
     """Whether `convert` writes it with no further flag."""
     if checkpoint.faults or not checkpoint.weights:
         return False

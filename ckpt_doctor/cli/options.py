@@ -1,5 +1,7 @@
 """Options that several commands share."""
 
+from typing import Any
+
 import click
 
 from ckpt_doctor.cli.render.terminal import WANTS_JSON
@@ -38,3 +40,13 @@ weights = click.option(
     default="auto",
     help="ZeRO's fp32 masters, or the 16-bit copy. auto: the masters where there are any.",
 )
+
+
+def repeated(given: dict[str, Any]) -> list[str]:
+    """The --torch, --trust and --limit that were given, which a suggested command needs again."""
+    flags = ["--torch", given["torch"]] if given["torch"] else []
+    for pattern in given["trust"]:
+        flags += ["--trust", pattern]
+    for name, value in given["limits"].items():
+        flags += ["--limit", f"{name}={value}"]
+    return flags

@@ -23,6 +23,7 @@ class Help(str):
 
     words: str
     command: str
+    _first_clause = ""
 
     def __new__(cls, words: str, command: str = "") -> "Help":
         made = super().__new__(cls, f"{words}: {command}" if command else words)
@@ -36,7 +37,13 @@ class Help(str):
 
     def after(self, words: str) -> "Help":
         """The same help, with `words` as a first clause."""
-        return Help(f"{words}; {self.words}", self.command)
+        made = Help(f"{words}; {self.words}", self.command)
+        made._first_clause = words
+        return made
+
+    def without_offer(self) -> "Help":
+        """What is left of it if its command would not work."""
+        return Help(self._first_clause or self.words)
 
 
 COPY_AGAIN = Help("copy or download the file again")

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable
+from itertools import takewhile
 
 
 def printable(text: str) -> str:
@@ -81,3 +82,9 @@ def _label(group: list[list[str]]) -> str:
         return "{" + number_ranges(map(int, spellings), min(map(len, spellings))) + "}"
 
     return "".join(map(column, zip(*group, strict=True)))
+
+
+def common_folder(paths: list[str]) -> str:
+    """The folder that all the paths lie in, with a closing slash. Empty if there is none."""
+    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
+    return "".join(f"{names[0]}/" for names in takewhile(lambda names: len(set(names)) == 1, levels))

@@ -10,7 +10,8 @@ from typing import Any
 from ckpt_doctor.api.sanitize import sanitize
 from ckpt_doctor.api.scan import scan
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import CheckpointError, Finding, Severity
+from ckpt_doctor.core.findings import CheckpointError, Finding, Severity, error
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.staging import staged
 from ckpt_doctor.core.text import printable
 
@@ -22,11 +23,15 @@ class DoctorCallback:
 
     What a scan of each new checkpoint finds goes to the `ckpt_doctor` logger and to `findings`, on the process that
     saves; training goes on. With `deep`, the scan also reads every byte, for CRCs, NaN and infinity.
+
+    It also warns at the step at which the weights become NaN. With `stop_on_divergence`, the run then ends on all ranks
+    without another save, so that rotation deletes no good checkpoint.
     """
 
-    def __init__(self, *, deep: bool = False) -> None:
-        self.deep = deep
+    def __init__(self, *, deep: bool = False, stop_on_divergence: bool = False) -> None:
+        self.deep, self.stop_on_divergence = deep, stop_on_divergence
         self.findings: list[Finding] = []
+        self._has_diverged = False
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         # Stands in for the base class TrainerCallback, whose import takes seconds, with the events of any release.
@@ -39,6 +44,33 @@ class DoctorCallback:
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         _guard(state)  # Each call of train() makes or loads a new state.
+        self._has_diverged = False
+
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        from ckpt_doctor.training.live_divergence import has_diverged  # It brings torch.
+
+        if not self._has_diverged and model is not None and has_diverged(model, args.device):
+            self._has_diverged = True
+            if args.should_save:
+                self._record(self._divergence(args, state))
+        self._stop_if_diverged(control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._stop_if_diverged(control)  # Trainer ends the epoch on its way out, which may ask for a save.
+
+    def _stop_if_diverged(self, control: Any) -> None:
+        if self._has_diverged and self.stop_on_divergence:
+            control.should_training_stop = True
+            control.should_save = control.should_evaluate = False
+
+    def _divergence(self, args: Any, state: Any) -> Finding:
+        message = f"the weights became NaN or infinite at step {state.global_step}"
+        if self.stop_on_divergence:
+            message += ", so the run stops without saving"
+            words = "find the checkpoint to resume from"
+        else:
+            words = "stop the run before its last good checkpoint is rotated away, and find that"
+        return error(Code.DIVERGED, args.output_dir, message, Help(words, command("latest", args.output_dir)))
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         _guard(state)

@@ -1,5 +1,6 @@
 """A tiny Llama under the real Trainer: alone, under DDP, or under ZeRO."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -79,3 +80,17 @@ def _deepspeed_config(zero):
         "bf16": {"enabled": "auto"},
         **dict.fromkeys(automatic, "auto"),
     }
+
+
+def diverging_at_step_5(model):
+    """A `wrap` under which the fifth step's activations are NaN, and with them its gradients."""
+    steps = itertools.count(1)
+    model.model.norm.register_forward_hook(lambda _, __, output: output * torch.nan if next(steps) == 5 else None)
+    return model
+
+
+def with_dropout(model):
+    """A `wrap` under which the random state matters."""
+    for layer in model.model.layers:
+        layer.self_attn.attention_dropout = 0.3
+    return model

@@ -7,10 +7,10 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
-from ckpt_doctor import DoctorCallback
+from ckpt_doctor import DoctorCallback, latest
 from tests.support.live_weights import assert_same_weights
 from tests.support.ranks import RankFailed, run_ranks
-from tests.support.trainer_runs import make_trainer, train
+from tests.support.trainer_runs import diverging_at_step_5, make_trainer, train
 
 
 def _state(folder):
@@ -84,3 +84,30 @@ def test_a_damaged_save_is_reported_by_the_saver_and_training_goes_on(tmp_path):
     assert (first, second) == ({("truncated", str(shard))}, set())
     assert f"error[truncated]: {shard}" in (tmp_path / "log").read_text()
     assert _state(tmp_path / "out/checkpoint-8")["global_step"] == 8
+
+
+def _diverge(output, stop, **options):
+    doctor = DoctorCallback(stop_on_divergence=stop)
+    trainer = make_trainer(output, callbacks=[doctor], wrap=diverging_at_step_5, save_total_limit=1, **options)
+    trainer.train()
+    return trainer.state.global_step, [finding.message for finding in doctor.findings if finding.path == output]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [(None, {"save_steps": 1}), pytest.param(2, {"save_steps": 1, "zero": 3}, marks=pytest.mark.slow)],
+    ids=["plain", "zero3"],
+)
+def test_a_diverged_run_stops_before_its_last_good_checkpoint_is_deleted(tmp_path, ranks, options):
+    results = run_ranks(ranks, _diverge, str(tmp_path), True, **options)
+
+    assert {step for step, _ in results} == {5}
+    assert results[0][1] == ["the weights became NaN or infinite at step 5, so the run stops without saving"]
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-4"]
+    assert latest(tmp_path, deep=True).step == 4
+
+
+def test_a_diverged_run_is_warned_of_once_and_goes_on(tmp_path):
+    [(step, messages)] = run_ranks(None, _diverge, str(tmp_path), False)
+
+    assert (step, messages) == (8, ["the weights became NaN or infinite at step 5"])

@@ -1,6 +1,6 @@
 """A file's verdict and the risk of its names, as a report and findings."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 
@@ -94,6 +94,10 @@ class Judge:
         self.release, self._trust = release, trust
         self._facts: dict[tuple[FileFormat, tuple[Pickle, ...]], PickleFacts] = {}
 
+    def trusting(self, names: Iterable[str]) -> "Judge":
+        """A judge of the same release that trusts these names too."""
+        return Judge(self.release, [*self._trust, *names])
+
     def judge(self, file: File) -> tuple[FileReport, list[Finding]]:
         facts, verdict = self.facts(file), self.verdict(file)
         needs = sorted({str(name) for name in verdict.needs})
@@ -129,7 +133,7 @@ class Judge:
 
         getattr is also trusted if all that it fetches is, or comes from a trusted class of the user's.
         """
-        if self._matches(name):
+        if self.is_trusted_by_name(name):
             return True
         if name != str(GETATTR):
             return False
@@ -137,18 +141,18 @@ class Judge:
         return bool(fetched) and all(map(self._trusts_lookup, fetched))
 
     def _trusts_lookup(self, lookup: Lookup) -> bool:
-        if self._matches(str(lookup.result)):
+        if self.is_trusted_by_name(str(lookup.result)):
             return True
-        return not known(lookup.owner) and self._matches(str(lookup.owner))
+        return not known(lookup.owner) and self.is_trusted_by_name(str(lookup.owner))
 
-    def _matches(self, name: str) -> bool:
+    def is_trusted_by_name(self, name: str) -> bool:
         return any(name == pattern or fnmatchcase(name, pattern) for pattern in self._trust)
 
     def risk_findings(self, file: File) -> Iterator[Finding]:
         facts = self.facts(file)
         risky = {name: use for name, use in facts.uses.items() if use.risk}
         weights = Help(
-            "take the weights without running anything", command("convert", file.path, "--to", "safetensors")
+            "to take the weights without running anything", command("convert", file.path, "--to", "safetensors")
         )
         dangerous = {name: use for name, use in risky.items() if use.risk is Risk.DANGEROUS}
         unknown = {name: use for name, use in risky.items() if name not in dangerous and not self.trusts(name, facts)}
@@ -157,10 +161,7 @@ class Judge:
             yield error(Code.DANGEROUS_GLOBAL, file.path, message, weights.after("do not load or allowlist it"))
         if unknown:
             message = f"it uses {counted(len(unknown), 'global')} not known to be harmless: {_named(unknown)}"
-            help = Help(
-                f"name any whose code you know, as in --trust {quote(next(iter(unknown))[:200])}; or {weights.words}",
-                weights.command,
-            )
+            help = weights.after(f"if you know its code, add --trust {quote(next(iter(unknown))[:200])}")
             yield error(Code.UNKNOWN_GLOBAL, file.path, message, help)
 
     def verdict_findings(self, file: File, verdict: Verdict) -> Iterator[Finding]:

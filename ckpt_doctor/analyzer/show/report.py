@@ -7,10 +7,11 @@ from typing import Any
 from ckpt_doctor.analyzer.choice import choose_among
 from ckpt_doctor.analyzer.examination import Examination, examine
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION
+from ckpt_doctor.analyzer.saves import in_order, rows_of
 from ckpt_doctor.analyzer.show.curves import TrainerReport, trainer_report
 from ckpt_doctor.analyzer.show.inventory import TensorReport, inventory, other_tensors
 from ckpt_doctor.analyzer.show.preview import outline
-from ckpt_doctor.analyzer.show.saves import ByteShares, Step, StepReport, byte_shares, saves_in
+from ckpt_doctor.analyzer.show.saves import ByteShares, Step, StepReport, byte_shares, steps_in
 from ckpt_doctor.analyzer.show.subtree import subtree
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, Severity
@@ -64,7 +65,7 @@ def show(
         found = examine([path], files)
         if not found.files:
             raise CheckpointError(found.findings[0])
-        saves = saves_in(found, files)
+        saves = steps_in(found, files)
         checkpoint = _chosen(found, files, WeightChoice(tag=tag, weights=weights))
         save = next((save for save in saves if checkpoint.path in (each.path for each in save.checkpoints)), saves[-1])
         if key is not None:
@@ -76,13 +77,14 @@ def show(
         values = _beside_weights(checkpoint)
         if stats and (others := other_tensors(checkpoint)):
             return _report(others, save, inventory(others, stats=stats, progress=progress))
+        rows = {row.path: row for row in rows_of(in_order(found.saves))}
         depth = _DEPTH_IN_PASSING if checkpoint.weights or checkpoint.kind == "folder" else _DEPTH_ALONE
         report = replace(
             _report(checkpoint, save, inventory(checkpoint, stats=stats, progress=progress)),
             values=outline("", values[0], checkpoint.path, depth if is_brief else None) if values else None,
             bytes=byte_shares(checkpoint, save) if checkpoint.weights else None,
             trainer=_trainer(save, found),
-            checkpoints=[each.report() for each in saves] if saves[1:] else [],
+            checkpoints=[each.report(rows) for each in saves] if saves[1:] else [],
         )
     if report.findings and not (report.tensors or values or report.trainer or report.checkpoints):
         raise CheckpointError(report.findings[0])

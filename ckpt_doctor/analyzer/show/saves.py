@@ -1,9 +1,11 @@
 """The saves in a run with their health, and where the bytes of one go."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from ckpt_doctor.analyzer.examination import Examination
+from ckpt_doctor.analyzer.saves import Row
 from ckpt_doctor.core.findings import Finding, Severity
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.tensors.recipes import Tensor
@@ -24,6 +26,12 @@ class StepReport:
     bytes: int
     errors: list[str]
     """The codes of its errors."""
+    state: str
+    """In words, such as `resumes, best` or `diverged`."""
+    is_good: bool
+    loss: float | None
+    eval_loss: float | None
+    """Both are None if they were not logged, or are not finite."""
 
 
 @dataclass(frozen=True)
@@ -45,12 +53,20 @@ class Step:
     files: list[File]
     findings: list[Finding]
 
-    def report(self) -> StepReport:
-        errors = dict.fromkeys(finding.code for finding in self.findings if finding.severity is Severity.ERROR)
-        return StepReport(self.path, self.step, size_of(self.files), list(errors))
+    def report(self, rows: Mapping[str, Row]) -> StepReport:
+        """`rows` are those of the saves that a training loop can tell about, by path."""
+        errors = list(dict.fromkeys(each.code for each in self.findings if each.severity is Severity.ERROR))
+        known = (rows.get(path) for path in (self.path, *(checkpoint.path for checkpoint in self.checkpoints)))
+        row = next(filter(None, known), Row(self.path, 0, ", ".join(errors) or "no errors", not errors))
+        loss, eval_loss = (
+            each if each is not None and math.isfinite(each) else None for each in (row.loss, row.eval_loss)
+        )
+        return StepReport(
+            self.path, self.step, size_of(self.files), list(errors), row.state, row.is_good, loss, eval_loss
+        )
 
 
-def saves_in(found: Examination, files: FileCache) -> list[Step]:
+def steps_in(found: Examination, files: FileCache) -> list[Step]:
     """The saves under the path, oldest first. If there is only one, it gets everything that lies beside it."""
     saves = [_folder_save(folder, found, files) for folder in _save_folders(found.surveys[0].folders, files)]
     for checkpoint in found.checkpoints:

@@ -4,10 +4,12 @@ from typing import Any
 
 import click
 
-from ckpt_doctor.api.scan import scan as run_scan
+from ckpt_doctor.analyzer.scanning import Scan, scan_paths
 from ckpt_doctor.cli import options
 from ckpt_doctor.cli.render.terminal import WANTS_JSON, print_json, progress_bar
 from ckpt_doctor.core.findings import Severity
+from ckpt_doctor.core.limits import applying
+from ckpt_doctor.loaders.discovery.survey import as_paths
 
 _FAILING = {"error": {Severity.ERROR}, "warning": {Severity.ERROR, Severity.WARNING}, "never": set()}
 
@@ -18,16 +20,25 @@ _FAILING = {"error": {Severity.ERROR}, "warning": {Severity.ERROR, Severity.WARN
 @click.option("--deep", is_flag=True, help="Also read every byte: CRCs, NaN and infinity.")
 @options.trust
 @click.option("--fail-on", type=click.Choice(list(_FAILING)), default="error", help="What makes the exit code 1.")
+@click.option("-v", "--verbose", is_flag=True, help="List every file and every finding.")
 @options.torch
 @options.limits
 @options.as_json
 @click.pass_context
 def scan(
-    ctx: click.Context, /, paths: tuple[str, ...], style: str, fail_on: str, as_json: bool, **arguments: Any
+    ctx: click.Context,
+    /,
+    paths: tuple[str, ...],
+    style: str,
+    fail_on: str,
+    verbose: bool,
+    as_json: bool,
+    limits: dict[str, int],
+    **arguments: Any,
 ) -> None:
-    """Say what is wrong with a checkpoint, and whether torch.load accepts it.
+    """Say whether a checkpoint will load and resume, and what is wrong if not.
 
-    Reads only the files' descriptions, whatever the size of the weights.
+    Reads the files' descriptions and a few values of each weight, whatever their size.
 
     \b
     Examples:
@@ -36,22 +47,26 @@ def scan(
       ckpt-doctor scan models --format sarif --fail-on warning
     """
     ctx.meta[WANTS_JSON] = as_json or style == "json"
-    with progress_bar("Reading", is_wanted=arguments["deep"]) as progress:
-        report = run_scan(paths, progress=progress, **arguments)
-    if ctx.meta[WANTS_JSON]:
-        print_json(report)
-    elif style == "sarif":
-        from ckpt_doctor.cli.render.sarif import sarif
+    with applying(limits):
+        with progress_bar("Reading", is_wanted=arguments["deep"]) as progress:
+            scanned = scan_paths(as_paths(paths), progress=progress, **arguments)
+        if ctx.meta[WANTS_JSON]:
+            print_json(scanned.report)
+        elif style == "sarif":
+            from ckpt_doctor.cli.render.sarif import sarif
 
-        print_json(sarif(report))
-    else:
-        from ckpt_doctor.cli.render.scan_text import print_report
+            print_json(sarif(scanned.report))
+        else:
+            _print_text(
+                scanned, as_paths(paths), verbose, arguments["deep"], options.repeated({**arguments, "limits": limits})
+            )
+    ctx.exit(int(any(finding.severity in _FAILING[fail_on] for finding in scanned.report.findings)))
 
-        print_report(report, list(paths) or ["."], is_deep=arguments["deep"], flags=_repeated_flags(arguments))
-    ctx.exit(int(any(finding.severity in _FAILING[fail_on] for finding in report.findings)))
 
+def _print_text(scanned: Scan, paths: list[str], verbose: bool, is_deep: bool, flags: list[str]) -> None:
+    from ckpt_doctor.backends.remote.errors import without_secrets
+    from ckpt_doctor.cli.render.scan.brief import print_brief
+    from ckpt_doctor.cli.render.scan.detail import print_detail
 
-def _repeated_flags(arguments: dict[str, Any]) -> list[str]:
-    """Those that `allowlist` needs too, to reach the same verdict."""
-    flags = ["--torch", arguments["torch"]] if arguments["torch"] else []
-    return flags + [word for pattern in arguments["trust"] for word in ("--trust", pattern)]
+    paths = [without_secrets(path) if "://" in path else path for path in paths]
+    (print_detail if verbose else print_brief)(scanned, paths, is_deep=is_deep, flags=flags)

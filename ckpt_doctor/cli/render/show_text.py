@@ -3,16 +3,16 @@
 import os
 
 from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
+from ckpt_doctor.analyzer.saves import Row
 from ckpt_doctor.analyzer.show.curves import TrainerReport
 from ckpt_doctor.analyzer.show.report import ShowReport
 from ckpt_doctor.analyzer.show.saves import ByteShares, StepReport
+from ckpt_doctor.cli.render.run_table import print_run_table
 from ckpt_doctor.cli.render.show_plot import plot
 from ckpt_doctor.cli.render.show_tree import values_tree, weights_tree
 from ckpt_doctor.cli.render.terminal import paragraph, print_finding, say, width
-from ckpt_doctor.core.text import counted, human_bytes, human_count, printable
+from ckpt_doctor.core.text import common_folder, counted, human_bytes, human_count
 
 _MOST_FINDINGS = 3
 
@@ -20,7 +20,7 @@ _MOST_FINDINGS = 3
 def print_report(report: ShowReport, everything: bool) -> None:
     console = Console(width=width(), color_system=None if os.environ.get("NO_COLOR") else "auto")
     if report.checkpoints:
-        _print_saves(report.checkpoints, console)
+        _print_saves(report.checkpoints, everything)
     if report.kind != "folder" or not report.checkpoints:
         if report.checkpoints:
             say()
@@ -51,17 +51,13 @@ def _draw(console: Console, drawing: object) -> None:
     print("\n".join(line.rstrip() for line in captured.get().split("\n")), end="", flush=True)
 
 
-def _print_saves(saves: list[StepReport], console: Console) -> None:
-    shared = os.path.commonprefix([save.path for save in saves])  # noqa: RUF071  # commonpath would break a URL.
-    folder = shared.rpartition("/")[0]
+def _print_saves(saves: list[StepReport], everything: bool) -> None:
+    folder = common_folder([save.path for save in saves]).removesuffix("/")
     say(f"{counted(len(saves), 'checkpoint')} in {folder or '.'}", bold=True)
-    columns = Column("path", overflow="fold"), Column("step", justify="right"), Column("size", justify="right")
-    table = Table(*columns, "health", box=None, padding=(0, 0, 0, 2), header_style="dim")
-    for save in saves:
-        health = Text(", ".join(save.errors), "red") if save.errors else Text("no errors", "green")
-        step = "" if save.step is None else f"{save.step:,}"
-        table.add_row(Text(printable(save.path.removeprefix(f"{folder}/"))), step, human_bytes(save.bytes), health)
-    _draw(console, table)
+    rows = [
+        Row(each.path, each.bytes, each.state, each.is_good, loss=each.loss, eval_loss=each.eval_loss) for each in saves
+    ]
+    print_run_table(rows, everything=everything)
 
 
 def _print_heading(report: ShowReport) -> None:

@@ -18,6 +18,7 @@ class Model:
     loads: bool | None
     """None if we cannot tell."""
     findings: Sequence[Finding] = ()
+    is_adapter: bool = False
     description: str = ""
     """What the report says of it beyond its architecture, such as an adapter's rank, targets and base."""
 

@@ -69,4 +69,4 @@ def _is_state(name: str) -> bool:
     return _is_saved(name) and bool(names.STATE_FILE.fullmatch(name) or name.startswith(("model", "pytorch_model")))
 
 
-PLAIN = TrainingLoop("plain", "Your training loop", _examine, _owns_folder, _owns_file)
+PLAIN = TrainingLoop("plain", "training", _examine, _owns_folder, _owns_file)

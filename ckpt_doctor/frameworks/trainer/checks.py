@@ -43,12 +43,12 @@ def _check_state_is_there(trainer: TrainerFolder) -> Iterator[Finding]:
     if TRAINER_STATE in folder.files:
         return
     message = (
-        f"{TRAINER_STATE} is missing, so Trainer cannot resume. It is written last: the save was killed,"
+        "it is missing, so Trainer cannot resume. It is written last: the save was killed,"
         ' or raised "Object of type Tensor is not JSON serializable"'
     )
     help = Help("rebuild it, with --log FILE if you kept the console output", command("repair", folder.path))
     if missing_for_resume(trainer):
-        message = f"{TRAINER_STATE} is missing, and it is written last"
+        message = "it was never written, so Trainer cannot resume"
         help = use_another_save(folder, "copy what is missing here")
     # Without an optimizer, it may as well be a copy of the weights alone.
     report = error if trainer.has_optimizer else warning

@@ -1,0 +1,88 @@
+"""The commands that a scan may offer. Each is held against what was found, so that it works when it is pasted."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ckpt_doctor.analyzer.examination import Examination
+from ckpt_doctor.analyzer.saves import good_saves, in_order, is_one_run
+from ckpt_doctor.analyzer.summary import is_convertible
+from ckpt_doctor.core.findings import Finding
+from ckpt_doctor.core.help import Command, Help, command
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.formats.file import FileFormat
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+from ckpt_doctor.loaders.layouts.weights import Reason
+
+if TYPE_CHECKING:
+    from ckpt_doctor.analyzer.scanning import Scan
+
+_MOST_TRUSTED = 4
+
+
+def main_checkpoint(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+    """The one that stands for them all: the only one, or the shards beside a model file. None if there is no such."""
+    sharded = [each for each in checkpoints if each.world_size is not None]
+    if len(checkpoints) == 1:
+        return checkpoints[0]
+    if len(checkpoints) == 2 and len(sharded) == 1 and all(each.model_folders for each in checkpoints):
+        folders = {each.model_folders[-1].path for each in checkpoints}
+        return sharded[0] if len(folders) == 1 else None
+    return None
+
+
+def export_command(found: Examination, paths: list[str]) -> Command | None:
+    """The command that gives the model, unless there is none to be had or it lies there as safetensors already."""
+    checkpoints: Sequence[Checkpoint] = found.checkpoints
+    saves = in_order(found.saves)
+    if len(saves) > 1:
+        good = good_saves(saves)
+        if not good or not is_one_run(saves):
+            return None
+        checkpoints, paths = good[-1].loaded.checkpoints, [good[-1].path]
+    elif saves and saves[0].diverged:
+        return None
+    checkpoint = main_checkpoint(checkpoints)
+    if checkpoint is None or not is_convertible(checkpoint, FileCache()):
+        return None
+    if checkpoint.world_size is None and checkpoint.files[0].format == FileFormat.SAFETENSORS:
+        return None
+    return command("convert", *paths, "--to", "safetensors")
+
+
+def allowlist_flags(scan: "Scan") -> list[str] | None:
+    """The --trust flags with which `allowlist` makes every file load. None if it is not needed, or nothing would do."""
+    verdicts = {file.verdict for file in scan.report.files}
+    if verdicts - {"loads"} != {"needs-allowlist"}:
+        return None
+    risky = {each.name: each.risk for file in scan.report.files for each in file.globals if each.risk != "known"}
+    if "dangerous" in risky.values() or len(risky) > _MOST_TRUSTED:
+        return None
+    if not risky:
+        return []
+
+    from ckpt_doctor.analyzer.safety.allowlist.entries import choose_entries, is_covered
+
+    judge, files = scan.judge.trusting(risky), scan.examination.files
+    entries = choose_entries(files, judge, stand_ins=False)
+    if not all(is_covered(file, entries, judge) for file in files):
+        return None
+    untrusted = [name for name in risky if not scan.judge.is_trusted_by_name(name)]
+    return [word for name in untrusted for word in ("--trust", name)]
+
+
+def with_working_command(finding: Finding, found: Examination, files: FileCache) -> Finding:
+    """The finding, with the --key that its offer to export its own file needs, or without an offer that would fail."""
+    offer = finding.help.command
+    if not isinstance(offer, Command) or offer.verb != "convert" or offer.arguments[1:] != ("--to", "safetensors"):
+        return finding
+    if offer != command("convert", finding.path, "--to", "safetensors"):
+        return finding
+    checkpoint = next(
+        (each for each in found.checkpoints if any(file.path == finding.path for file in each.files)), None
+    )
+    if checkpoint is not None and is_convertible(checkpoint, files):
+        return finding
+    if checkpoint is not None and checkpoint.no_weights and checkpoint.lacks_weights(Reason.SEVERAL):
+        return replace(finding, help=Help(finding.help.words, checkpoint.no_weights.finding.help.command))
+    return replace(finding, help=finding.help.without_offer())
