@@ -14,7 +14,7 @@ from ckpt_doctor.frameworks.loaded import Loaded
 from ckpt_doctor.frameworks.loops.registry import loop_of
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.multi_node import join_nodes
-from ckpt_doctor.loaders.discovery.steps import series, step_name
+from ckpt_doctor.loaders.discovery.steps import series, step_name, subfolders_of
 from ckpt_doctor.loaders.discovery.survey import Candidate, Survey, survey
 from ckpt_doctor.loaders.discovery.tags import LATEST, read_latest
 from ckpt_doctor.loaders.formats.detection import FileCache
@@ -98,7 +98,7 @@ class _Chooser:
 
     def _subfolders(self, folder: Folder) -> Iterator[Folder]:
         """Those with weights somewhere below. A save that cannot be listed counts, or an older one would be taken."""
-        for child in folder.folders.values():
+        for child in subfolders_of(folder).values():
             if child.path in self._unreadable:
                 if step_name(child.name):
                     yield child

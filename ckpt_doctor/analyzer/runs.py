@@ -13,7 +13,7 @@ from ckpt_doctor.frameworks.loops.registry import loop_of
 from ckpt_doctor.frameworks.loops.shortfalls import LostRandomState, no_optimizer
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.registry import set_of
-from ckpt_doctor.loaders.discovery.steps import last_number, series, step_name
+from ckpt_doctor.loaders.discovery.steps import last_number, series, step_name, subfolders_of
 from ckpt_doctor.loaders.formats.detection import FileCache
 
 _CONTAINER = re.compile(r"checkpoints|lightning_logs|version_[0-9]+")
@@ -61,9 +61,9 @@ def find_resume_point(run: Folder, files: FileCache, *, deep: bool = False) -> R
 
 def _newest_first(run: Folder, files: FileCache, deep: bool) -> Iterator[Judged]:
     """Saves called checkpoint-N are examined only until one is good. Others have to be opened to tell their order."""
-    numbered = series(child for name, child in run.folders.items() if _is_numbered_checkpoint(name))
+    numbered = series(child for name, child in subfolders_of(run).items() if _is_numbered_checkpoint(name))
     if not numbered and list(filter(_CONTAINER.fullmatch, run.folders)) == ["checkpoints"]:
-        inside = run.folders["checkpoints"].folders
+        inside = subfolders_of(run.folders["checkpoints"])
         numbered = series(child for name, child in inside.items() if _is_numbered_checkpoint(name))
     if numbered:
         yield from filter(None, (_judge(folder.path, files, deep) for folder in reversed(numbered)))
@@ -85,7 +85,7 @@ def _is_numbered_checkpoint(name: str) -> bool:
 
 def _members(run: Folder) -> Iterator[str]:
     """The paths of all that may be a save."""
-    for name, folder in run.folders.items():
+    for name, folder in subfolders_of(run).items():
         if _CONTAINER.fullmatch(name):
             yield from _members(folder)
         elif not names.is_ignored_folder(name):

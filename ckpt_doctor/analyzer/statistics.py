@@ -21,9 +21,11 @@ class Statistics:
 
 
 def statistics(tensor: Tensor) -> Statistics:
+    if not tensor.dtype.has_numbers:
+        return Statistics(None, None, None, 0, 0)
     lowest, highest, mean, finite, nan, infinite = np.inf, -np.inf, 0.0, 0, 0, 0
     with np.errstate(all="ignore"):
-        for items in read_bands(tensor) if tensor.dtype.has_numbers else ():
+        for items in read_bands(tensor):
             values = numbers(items, tensor.dtype)
             if tensor.dtype.is_complex:
                 values = np.abs(values)

@@ -20,7 +20,7 @@ from ckpt_doctor.loaders.trainer.fields import Version
 from ckpt_doctor.loaders.trainer.log import TrainingLog, read_training_log
 from ckpt_doctor.repairs.apply.in_place import Backups, apply_in_place
 from ckpt_doctor.repairs.apply.to_copy import apply_to_copy, place_of_copy
-from ckpt_doctor.repairs.cure import Cure, RepairJob
+from ckpt_doctor.repairs.cure import Cure, RepairJob, preventions
 from ckpt_doctor.repairs.places import place_of_input
 from ckpt_doctor.repairs.plan import plan
 from ckpt_doctor.repairs.resume_point import resume_point
@@ -96,7 +96,8 @@ def repair(
         ]
         scanned = result or job.path
         findings = scan(scanned, torch=torch, trust=trust).findings
-        return RepairReport(SCHEMA_VERSION, job.path, result, reports, job.remarks, findings, resume_point(scanned))
+        remarks = [*job.remarks, *preventions(cures)]
+        return RepairReport(SCHEMA_VERSION, job.path, result, reports, remarks, findings, resume_point(scanned))
 
 
 def _job(

@@ -22,6 +22,7 @@ def _parse_limits(_: click.Context, __: click.Parameter, values: tuple[str, ...]
 
 PATH = click.Path(readable=False)  # For shell completion only: it may be a URL, and errors are ours to word.
 as_json = click.option("--json", "as_json", is_flag=True, callback=_remember_json, help="Print the result as JSON.")
+verbose = click.option("-v", "--verbose", is_flag=True, help="Print every detail, however long.")
 limits = click.option(
     "--limit",
     "limits",

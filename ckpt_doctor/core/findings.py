@@ -1,5 +1,6 @@
 """What is wrong with a file, and the errors that carry it."""
 
+import os
 from dataclasses import dataclass
 from enum import Enum
 
@@ -49,6 +50,16 @@ class Finding:
         return self.severity is Severity.ERROR or self.code == Code.UNFINISHED_SAVE
 
 
+class _DanglingLink(Finding):
+    """The link's target may only be unmounted, so this says nothing of what it holds."""
+
+    __slots__ = ()
+
+    @property
+    def is_about_access(self) -> bool:
+        return True
+
+
 def error(code: Code, path: str, message: str, help: str) -> Finding:
     return Finding(code, Severity.ERROR, path, message, Help.of(help))
 
@@ -89,8 +100,14 @@ def corrupt(path: str, message: str) -> CheckpointError:
 
 
 def os_failure(path: str, failure: OSError) -> CheckpointError:
+    if isinstance(failure, FileNotFoundError) and os.path.islink(path):
+        message, help = (
+            "it is a link whose target is not there",
+            Help("mount or restore the target, or delete the link"),
+        )
+        return CheckpointError(_DanglingLink(Code.MISSING_FILE, Severity.ERROR, path, message, help))
     if isinstance(failure, FileNotFoundError):
-        help = "check the path; if it is a link, its target is gone"
+        help = Help("check the path")
         return refusal(Code.MISSING_FILE, path, "no such file or folder", help)
-    help = "check the permissions and the free space there, then run the command again"
+    help = Help("check the permissions and the free space there, then run the command again")
     return refusal(Code.IO_ERROR, path, failure.strerror or str(failure), help)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ckpt_doctor.analyzer.examination import Examination
 from ckpt_doctor.analyzer.safety.judge import Judge
@@ -10,12 +11,15 @@ from ckpt_doctor.converters.writers.base import OutputFile
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, Severity
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.loaders.discovery.names import unsharded_name
 from ckpt_doctor.loaders.discovery.survey import Survey
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.trainer.fields import Version
 from ckpt_doctor.loaders.trainer.log import TrainingLog
 from ckpt_doctor.pickles.nodes import Pickle
 from ckpt_doctor.repairs.places import is_inside, is_really_inside
+
+FULL_DISK = "A kill or a full disk cuts a file short. Check the free space and the quota before you resume."
 
 
 @dataclass(eq=False, repr=False)
@@ -34,6 +38,8 @@ class Cure:
     """Where each field of a rebuilt state came from."""
     notes: list[str] = field(default_factory=list)
     loses: list[str] = field(default_factory=list)
+    prevention: str = ""
+    """What to change so that the next save is not harmed in the same way."""
 
     @property
     def names(self) -> list[str]:
@@ -81,9 +87,18 @@ class RepairJob:
     def errors(self) -> list[Finding]:
         return [finding for finding in self.examination.findings if finding.severity is Severity.ERROR]
 
+    @cached_property
+    def resuming(self) -> set[str]:
+        """The paths of the saves that resume without any cure."""
+        return {save.path for save in self.examination.saves if save.resumes}
+
     def may_change(self, folder: Folder) -> bool:
-        """Whether cures may go into a folder. One behind a link that leads out of the path may be another run's."""
-        return self.output is not None or not self.folders or is_really_inside(folder.path, self.path)
+        """Whether cures may go into a folder."""
+        return self.output is not None or not self.folders or not self.leads_out(folder)
+
+    def leads_out(self, folder: Folder) -> bool:
+        """Whether the folder lies behind a link that leads out of the path, so that it may be another run's."""
+        return not is_really_inside(folder.path, self.path)
 
     def permits(self, cure: Cure) -> bool:
         return self.allow_lossy or not cure.loses
@@ -94,7 +109,11 @@ class RepairJob:
 
     def errors_left(self, folder: Folder, cures: list[Cure]) -> list[Finding]:
         cured = self.cured_by(cures)
-        return [error for error in self.errors if is_inside(error.path, folder.path) and error.path not in cured]
+        return [
+            error
+            for error in self.errors
+            if is_inside(error.path, folder.path) and cured.isdisjoint(_with_whole_model(error.path))
+        ]
 
     def errors_at(self, paths: Iterable[str]) -> list[Finding]:
         """The errors at these paths, in the order of the paths."""
@@ -103,3 +122,15 @@ class RepairJob:
             if os.path.normpath(error.path) in by_path:
                 by_path[os.path.normpath(error.path)].append(error)
         return [error for errors in by_path.values() for error in errors]
+
+
+def _with_whole_model(path: str) -> set[str]:
+    """The path and, for a shard, that of the whole model. Writing that cures each shard, also one that is gone."""
+    folder, name = os.path.split(path)
+    return {path, os.path.join(folder, unsharded_name(name) or name)}
+
+
+def preventions(cures: list[Cure]) -> list[str]:
+    """What to change so that the harm does not happen again, each once."""
+    words = (cure.prevention or (FULL_DISK if cure.code == Code.TRUNCATED else "") for cure in cures)
+    return list(dict.fromkeys(filter(None, words)))

@@ -18,7 +18,7 @@ from ckpt_doctor.repairs.cures.torch_files import cure_torch_file
 from ckpt_doctor.repairs.cures.trainer_state.cure import cure_state
 from ckpt_doctor.repairs.cures.unfinished_save import finish_save, record_losses
 from ckpt_doctor.repairs.cures.weight_files import cure_index, cure_safetensors, index_name
-from ckpt_doctor.repairs.reading import StrictTrainerFolder, is_unread, require_read
+from ckpt_doctor.repairs.reading import StrictTrainerFolder, require_read
 
 Attempt = tuple[str, Callable[[], Cure | None]]
 """A path, and the function that looks for its cure."""
@@ -67,7 +67,7 @@ def _remarking(job: RepairJob, path: str) -> Iterator[None]:
         yield
     except CheckpointError as failure:
         finding = failure.finding
-        if is_unread(finding):
+        if finding.is_about_access:
             unread = "it" if finding.path == path else finding.path
             job.remarks.append(f"{path} is left alone, because {unread} could not be read: {finding.message}.")
         else:

@@ -16,15 +16,10 @@ from ckpt_doctor.loaders.trainer.fields import Version
 from ckpt_doctor.loaders.trainer.state import StateText, read_state_text
 
 
-def is_unread(finding: Finding) -> bool:
-    """Whether a finding leaves open what its file holds. The target of a dangling link may only be unmounted."""
-    return finding.is_about_access or (finding.code == Code.MISSING_FILE and os.path.islink(finding.path))
-
-
 def require_read(findings: Iterable[Finding]) -> None:
     """Raise the first finding that says that a file could not be read."""
     for finding in findings:
-        if is_unread(finding):
+        if finding.is_about_access:
             raise CheckpointError(finding)
 
 
@@ -87,8 +82,13 @@ class StrictTrainerFolder(TrainerFolder):
         try:
             os.stat(recorded)
         except (FileNotFoundError, NotADirectoryError, ValueError):
-            return
+            self._require_no_dangling_link(recorded)
         except OSError as failure:
             # A path from another machine often starts in a folder that is closed to us, such as /root.
             if failure.errno not in (errno.EACCES, errno.ENAMETOOLONG):
                 raise os_failure(recorded, failure) from failure
+
+    def _require_no_dangling_link(self, recorded: str) -> None:
+        beside = self.folder.parent.files.get(os.path.basename(recorded.rstrip("/"))) if self.folder.parent else None
+        if beside is not None:
+            beside.read(0, 0)

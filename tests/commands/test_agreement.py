@@ -1,6 +1,7 @@
 """The commands are held against each other, on every bundled checkpoint as saved and after every fault that fits it."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -28,9 +29,17 @@ def disagreements_with_convert(report, output):
             yield f"{checkpoint.path} is not convertible, but convert succeeds"
 
 
+def is_answered_by(finding_path, cure_path):
+    """`latest` serves the tags beside it, and an index or a whole model serves its shards."""
+    found, cured = Path(finding_path), Path(cure_path)
+    if cured.name == "latest":
+        return cured.parent in found.parents
+    is_shard = found.parent == cured.parent and "-of-" in found.name
+    return found == cured or (is_shard and cured.name.startswith(found.name.partition("-")[0]))
+
+
 def disagreements_with_repair(report, path):
-    """Each cure that `repair` plans has the code of a finding of `scan`."""
-    found = {finding.code for finding in report.findings}
+    """Each cure that `repair` plans has the code of a finding of `scan`, on its own file or on one that it serves."""
     try:
         cures = repair(path, torch="2.13").cures
     except CheckpointError as failure:
@@ -38,6 +47,7 @@ def disagreements_with_repair(report, path):
             yield f"scan finds no error in {path}, but repair says {failure.finding.code}: {failure.finding.message}"
         return
     for cure in cures:
+        found = {finding.code for finding in report.findings if is_answered_by(finding.path, cure.path)}
         if cure.code not in found:
             yield f"repair cures {cure.code} in {cure.path}, but scan finds only {sorted(found)}"
 

@@ -124,6 +124,10 @@ def packed_model():
 NO_MODEL = {
     "labels": lambda: {"epochs": 3, "labels": np.array([0, 1])},
     "labels beside a packed model": lambda: SimpleNamespace(labels=np.array([0.0, 1.0]), net=packed_model()),
+    "a loss beside no model": lambda: {"epoch": 3, "loss": torch.tensor(0.3), "model": None},
+    "float labels": lambda: {"classifier": SimpleNamespace(depth=3), "labels": np.array([0.0, 1.0, 1.0])},
+    "a history": lambda: {"train_losses": np.ones(5), "state_dict": {"fc.weight": [[1.0]]}},
+    "a GPU's generator": lambda: {"cuda": [torch.zeros(16, dtype=torch.uint8)]},
     "a generator's state": torch.get_rng_state,
     "generators' states": lambda: {"cpu": torch.get_rng_state(), "cuda": [torch.zeros(16, dtype=torch.uint8)]},
     "a seed and a step": lambda: {"step": 4, "torch_rng": torch.get_rng_state(), "order": torch.randperm(9)},
@@ -154,3 +158,9 @@ def test_a_generators_state_among_the_weights_is_left_out(tmp_path):
     weights = dict(torch.nn.Linear(2, 2).state_dict())
 
     assert_identical(converted(saved(tmp_path, {**weights, "rng_state": torch.get_rng_state()})), weights)
+
+
+def test_numpy_weights_are_taken_and_not_the_loss_beside_them(tmp_path):
+    path = saved(tmp_path, {"model": {"W1": np.eye(2), "b1": np.ones(2)}, "loss": torch.tensor(0.3)})
+
+    assert converted(path).keys() == {"W1", "b1"}

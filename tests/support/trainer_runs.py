@@ -1,6 +1,5 @@
 """A tiny Llama under the real Trainer: alone, under DDP, or under ZeRO."""
 
-import itertools
 from dataclasses import dataclass
 
 import torch
@@ -82,11 +81,17 @@ def _deepspeed_config(zero):
     }
 
 
-def diverging_at_step_5(model):
-    """A `wrap` under which the fifth step's activations are NaN, and with them its gradients."""
-    steps = itertools.count(1)
-    model.model.norm.register_forward_hook(lambda _, __, output: output * torch.nan if next(steps) == 5 else None)
-    return model
+def diverging_at(step):
+    """A callback that gives one step an infinite learning rate. DeepSpeed would skip a step whose gradients are NaN."""
+    from transformers import TrainerCallback
+
+    class Diverge(TrainerCallback):
+        def on_step_begin(self, args, state, control, optimizer, **_):
+            if state.global_step + 1 == step:
+                for group in optimizer.param_groups:
+                    group["lr"] = torch.inf
+
+    return Diverge()
 
 
 def with_dropout(model):

@@ -10,7 +10,7 @@ from transformers.trainer_callback import ExportableState
 from ckpt_doctor import DoctorCallback, latest
 from tests.support.live_weights import assert_same_weights
 from tests.support.ranks import RankFailed, run_ranks
-from tests.support.trainer_runs import diverging_at_step_5, make_trainer, train
+from tests.support.trainer_runs import diverging_at, make_trainer, train
 
 
 def _state(folder):
@@ -88,7 +88,7 @@ def test_a_damaged_save_is_reported_by_the_saver_and_training_goes_on(tmp_path):
 
 def _diverge(output, stop, **options):
     doctor = DoctorCallback(stop_on_divergence=stop)
-    trainer = make_trainer(output, callbacks=[doctor], wrap=diverging_at_step_5, save_total_limit=1, **options)
+    trainer = make_trainer(output, callbacks=[diverging_at(5), doctor], save_total_limit=1, **options)
     trainer.train()
     return trainer.state.global_step, [finding.message for finding in doctor.findings if finding.path == output]
 

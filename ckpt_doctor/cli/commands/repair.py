@@ -18,12 +18,13 @@ from ckpt_doctor.cli.render.terminal import print_json, progress_bar
 @click.option("--log", type=options.PATH, metavar="FILE", help="The run's console output, for the history.")
 @click.option("--allow-lossy", is_flag=True, help="Also apply the cures that give something up.")
 @click.option("--transformers", metavar="X.Y", help="Write the state for this release. Default: the one that saved it.")
+@options.verbose
 @options.torch
 @options.trust
 @options.as_json
 @options.limits
 @click.pass_context
-def repair(ctx: click.Context, /, path: str, as_json: bool, **flags: Any) -> None:
+def repair(ctx: click.Context, /, path: str, verbose: bool, as_json: bool, **flags: Any) -> None:
     """Cure a checkpoint, or a whole run, so that training can resume.
 
     Without -o or --in-place, it prints the plan and changes nothing. It ends with a scan: exit 0 means that no error
@@ -40,7 +41,7 @@ def repair(ctx: click.Context, /, path: str, as_json: bool, **flags: Any) -> Non
     if as_json:
         print_json(report)
     else:
-        print_report(report, _repeated(flags))
+        print_report(report, _repeated(flags), verbose=verbose)
     ctx.exit(1 if report.errors else 0)
 
 
@@ -50,13 +51,9 @@ def _repeated(flags: dict[str, Any]) -> list[str]:
     words = []
     if log:
         words += ["--log", without_secrets(log) if "://" in log else log]
-    for name in ("transformers", "torch"):
-        if flags[name]:
-            words += [f"--{name}", flags[name]]
-    for pattern in flags["trust"]:
-        words += ["--trust", pattern]
-    for name, value in flags["limits"].items():
-        words += ["--limit", f"{name}={value}"]
+    if flags["transformers"]:
+        words += ["--transformers", flags["transformers"]]
+    words += options.repeated(flags)
     if flags["allow_lossy"]:
         words.append("--allow-lossy")
     return words

@@ -20,7 +20,7 @@ _FAILING = {"error": {Severity.ERROR}, "warning": {Severity.ERROR, Severity.WARN
 @click.option("--deep", is_flag=True, help="Also read every byte: CRCs, NaN and infinity.")
 @options.trust
 @click.option("--fail-on", type=click.Choice(list(_FAILING)), default="error", help="What makes the exit code 1.")
-@click.option("-v", "--verbose", is_flag=True, help="List every file and every finding.")
+@options.verbose
 @options.torch
 @options.limits
 @options.as_json

@@ -96,7 +96,8 @@ def _print_trainer(trainer: TrainerReport, console: Console) -> None:
         broken = [step for step, value in curve if value is None]
         say()
         say(f"{name}, last {'not finite' if (last := curve[-1][1]) is None else f'{last:.4g}'}", bold=True)
-        for line in plot(curve, console.width, console.options.ascii_only) if curve[1:] else ():
-            say(line)
+        if len(curve) > 1:
+            for line in plot(curve, console.width, console.options.ascii_only):
+                say(line)
         if broken:
             say(f"! NaN or infinite {counted(len(broken), 'time')}, first at step {broken[0]:,.0f}", fg="red")

@@ -127,3 +127,12 @@ def progress_bar(description: str, *, is_wanted: bool = True) -> Iterator[Progre
     ) as bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def print_steps(steps: list[Help]) -> None:
+    """What to do next: the words of each step, then its command on a line of its own."""
+    if steps:
+        say()
+    for step in steps:
+        paragraph(f"{step.words[:1].upper()}{step.words[1:]}:")
+        say(f"  {step.command}", bold=True)

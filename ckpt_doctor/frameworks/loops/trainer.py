@@ -19,6 +19,7 @@ from ckpt_doctor.frameworks.trainer.steps import check_steps
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.tags import LATEST
 
+_ONLY_RANDOM_STATE = "rng_state.pth"
 _SCALER = "scaler.pt"
 _MOST_RANKS = 1 << 20
 _FSDP_MODEL = re.compile(r"pytorch_model_fsdp(?:_[0-9]+|\.bin)?")
@@ -78,12 +79,17 @@ def _reads(trainer: TrainerFolder) -> Callable[[str], bool]:
 
 
 def _world_size(trainer: TrainerFolder, loaded: Loaded) -> int | None:
-    """The number of processes: as the arguments record it, or else as many as left shards or a random state."""
+    """The number of processes. The files come before the arguments, which stay as they were in a resharded save."""
+    ranks = saved_ranks(loaded, RNG_FILE)
+    sharded = max((each.world_size or 0 for each in (*loaded.checkpoints, *loaded.states)), default=0)
+    if trainer.tags and sharded:
+        return sharded
+    if ranks == {0} and _ONLY_RANDOM_STATE in trainer.folder.files:
+        return 1
     state = trainer.args.get("distributed_state")
     if isinstance(state, Instance) and (recorded := as_count(state.fields.get("num_processes"))):
         return recorded
-    sizes = [each.world_size or 0 for each in (*loaded.checkpoints, *loaded.states)]
-    return max([*sizes, *(rank + 1 for rank in saved_ranks(loaded, RNG_FILE))], default=0) or None
+    return max([sharded, *(rank + 1 for rank in ranks)]) or None
 
 
 def _check_ranks(trainer: TrainerFolder, loaded: Loaded, world_size: int | None) -> list[Finding]:
@@ -92,7 +98,7 @@ def _check_ranks(trainer: TrainerFolder, loaded: Loaded, world_size: int | None)
     if saved and trainer.args.get("save_on_each_node") is True:
         return []
     if world_size in (None, 1):
-        return lost_random_state(trainer.folder, [] if saved else ["rng_state.pth"])
+        return lost_random_state(trainer.folder, [] if saved else [_ONLY_RANDOM_STATE])
     ranks = range(min(world_size or 1, _MOST_RANKS))
     return lost_random_state(trainer.folder, (f"rng_state_{rank}.pth" for rank in ranks if rank not in saved))
 

@@ -13,6 +13,7 @@ from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.values.tree import Instance, Symbol, Value
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.steps import named_step, series
+from ckpt_doctor.loaders.discovery.tags import LATEST
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 from ckpt_doctor.loaders.trainer.fields import Version
@@ -89,10 +90,7 @@ class TrainerFolder:
     @property
     def may_have_weights(self) -> bool:
         """A subclass of Trainer can save them under any name, or in a folder."""
-        others = (names.STATE_FILE.fullmatch, names.PLAINLY_OTHER.fullmatch, names.is_ignored_file, "latest".__eq__)
-        return any(
-            not any(is_other(name) for is_other in others) for name in [*self.folder.files, *self.folder.folders]
-        )
+        return not all(map(_is_never_weights, [*self.folder.files, *self.folder.folders]))
 
     @property
     def is_salvaged(self) -> bool:
@@ -151,6 +149,12 @@ class TrainerFolder:
                 if name and folder and name[0] in folder.folders:
                     return folder.folders[name[0]]
         return self.folder if name and step is not None and named_step(name[0]) == step else None
+
+
+def _is_never_weights(name: str) -> bool:
+    if name == LATEST or names.is_ignored_file(name):
+        return True
+    return bool(names.STATE_FILE.fullmatch(name) or names.PLAINLY_OTHER.fullmatch(name))
 
 
 def _parts(recorded: str) -> tuple[str, ...]:

@@ -1,10 +1,11 @@
 """The steps that folders are named after, and the order of a run's saves."""
 
+import os
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.io.folders import Folder, LocalFolder
 
 _STEP_FOLDER = re.compile(
     r"(?P<tmp>tmp-)?(?P<stem>checkpoint|ckpt|(?:global_)?step|iter(?:ation)?|epoch)(?P<sign>[-_=]?)(?P<step>[0-9]{1,18})"
@@ -32,6 +33,16 @@ def step_name(name: str) -> StepName | None:
         return None
     is_trainers = (match["stem"], match["sign"]) == ("checkpoint", "-")
     return StepName(match["stem"], int(match["step"]), bool(match["tmp"]), is_trainers)
+
+
+def subfolders_of(folder: Folder) -> dict[str, Folder]:
+    """The folders inside, and any link that is named like a save and leads nowhere. Listing such a one raises."""
+    dangling = {
+        name: LocalFolder(file.path, folder)
+        for name, file in folder.files.items()
+        if not file.size and step_name(name) and os.path.islink(file.path) and not os.path.exists(file.path)
+    }
+    return folder.folders | dangling if dangling else folder.folders
 
 
 def series(folders: Iterable[Folder]) -> list[Folder]:

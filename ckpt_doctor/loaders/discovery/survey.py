@@ -20,6 +20,7 @@ from ckpt_doctor.loaders.discovery.registry import (
     Layout,
     set_of,
 )
+from ckpt_doctor.loaders.discovery.steps import subfolders_of
 from ckpt_doctor.loaders.formats.detection import HEAD_SIZE, starts_like_a_checkpoint
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 
@@ -110,7 +111,7 @@ def survey_folder(top: Folder) -> Survey:
             if folder.identity in seen or (folder is not top and "pyvenv.cfg" in folder.files):
                 continue
             seen.add(folder.identity)
-            inside = [child for name, child in folder.folders.items() if not names.is_ignored_folder(name)]
+            inside = [child for name, child in subfolders_of(folder).items() if not names.is_ignored_folder(name)]
             whole = _spanning_subfolders(folder)
         except CheckpointError as failure:
             if folder is top:

@@ -17,6 +17,7 @@ _TRAINING_KEY = re.compile(
 )
 _GENERATOR_KEY = re.compile(r"(?:\w*_)?(?:rng|random|generator|seed)(?:_\w*)?")
 _GENERATOR_BYTES = (5048, 5056)
+_GPU_GENERATOR_BYTES = (16, 816)
 _MODEL_KEY = re.compile(r".*_(?:model|net)")
 PARAMETER_NAME = re.compile(r"(?:^|\.)(?:weight|bias)$")
 _SCRIPT_BOOKKEEPING = ("training", "_is_full_backward_hook")
@@ -86,7 +87,8 @@ def is_generator_state(name: str, value: Value) -> bool:
     """Whether it is the bytes that `torch.get_rng_state` or a GPU's generator gives."""
     if not isinstance(value, Tensor) or value.dtype != UINT8 or len(value.shape) != 1:
         return False
-    return value.numel in _GENERATOR_BYTES or bool(_GENERATOR_KEY.fullmatch(name))
+    is_of_a_gpu = name.startswith("cuda") and value.numel in _GPU_GENERATOR_BYTES
+    return is_of_a_gpu or value.numel in _GENERATOR_BYTES or bool(_GENERATOR_KEY.fullmatch(name))
 
 
 class _Flattener:

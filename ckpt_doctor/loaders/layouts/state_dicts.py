@@ -26,6 +26,9 @@ from ckpt_doctor.loaders.layouts.flattening import (
 from ckpt_doctor.loaders.layouts.weights import NoWeights, Reason, Weights
 
 _WEIGHTS_KEY = re.compile(r"(?:.*_)?(?:state_?dict|model|module|net|network|weights|params|ema)(?:_.*)?", re.I)
+_METRIC_KEY = re.compile(
+    r"(?:\A|[._])(?:loss(?:es)?|acc(?:uracy|s)?|metrics?|scores?|history|labels?|classes)_?(?:\Z|[._])"
+)
 _USUAL_KEYS = ("model", "module", "state_dict", "model_state_dict")
 _STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num", "iter")
 _DEEPEST_PLACE = 4
@@ -91,9 +94,14 @@ def _nested_places(value: Value, prefix: str, depth: int, allowance: Allowance) 
         inner = [] if is_state_dict or depth == 1 else _nested_places(child, f"{prefix}{name}.", depth - 1, allowance)
         if inner:
             found += inner
-        elif (is_state_dict or _WEIGHTS_KEY.fullmatch(name)) and holds_tensors(child):
+        elif (is_state_dict or _WEIGHTS_KEY.fullmatch(name)) and (holds_tensors(child) or _is_dict_of_arrays(child)):
             found.append((prefix + name, child))
     return found
+
+
+def _is_dict_of_arrays(value: Value) -> bool:
+    children = [child for _, child in named_children(value)] if isinstance(value, dict) else []
+    return bool(children) and all(isinstance(child, Array) and not child.is_scalar for child in children)
 
 
 def _only_set(root: Value, path: str) -> Weights:
@@ -133,14 +141,23 @@ def _why_no_model(found: Weights, root: Value) -> str | None:
                 and starts_like_a_checkpoint(bytes(value[:HEAD_SIZE]))
             ):
                 return f"its model seems to be packed as the bytes of another file, in {place}"
-    if any(tensor.dtype.is_float or tensor.dtype.is_complex or not isinstance(tensor, Tensor) for tensor in tensors):
+    if not all(_is_incidental(name, tensor) for name, tensor in found.tensors.items()):
         return None
-    if any(is_generator_state("", tensor) for tensor in tensors):
+    if any(is_generator_state(name, tensor) for name, tensor in found.tensors.items()):
         return "it holds the state of a random number generator, and no weights"
-    # A file of nothing but integer tensors is taken as it is: they are all that anyone could want from it.
+    # A file of nothing but such tensors is taken as it is: they are all that anyone could want from it.
     if found.left_out and not found.key:
-        return f"it holds no weights, only whole numbers such as labels or counts, in {listed(found.tensors)}"
+        return f"it holds no weights, only labels, counts or metrics, in {listed(found.tensors)}"
     return None
+
+
+def _is_incidental(name: str, tensor: AnyTensor) -> bool:
+    """Whether the tensor is of a kind that training loops save beside a model: whole numbers, a scalar or a metric."""
+    if not isinstance(tensor, Tensor) or tensor.is_parameter:
+        return False
+    if not (tensor.dtype.is_float or tensor.dtype.is_complex) or not tensor.shape:
+        return True
+    return len(tensor.shape) == 1 and bool(_METRIC_KEY.search(name))
 
 
 def _may_be_weights(place: str, value: Value) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -61,6 +61,7 @@ def _replace_files(cures: list[Cure], progress: Progress | None) -> Backups:
     for cure in cures:
         by_folder.setdefault(cure.folder, []).append(cure)
         sizes[cure.folder] = sizes.get(cure.folder, 0) + sum(output.size for output in cure.writes)
+    _require_writable(by_folder)
     largest = max(sizes, key=sizes.__getitem__)
     backups: Backups = {}
     with _locked(largest, sum(sizes.values())) as common_stage:
@@ -79,6 +80,13 @@ def _replace_files(cures: list[Cure], progress: Progress | None) -> Backups:
                 _require_unchanged(own)
                 backups |= {cure: _commit(cure, stage) for cure in own}
     return backups
+
+
+def _require_writable(folders: Iterable[Folder]) -> None:
+    """Refuse before the first change, so that one read-only folder does not leave a repair half applied."""
+    for folder in folders:
+        with _locked(folder):
+            pass
 
 
 def _require_unchanged(cures: list[Cure]) -> None:

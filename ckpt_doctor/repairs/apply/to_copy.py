@@ -99,7 +99,7 @@ class _Tree:
         self._add_files(folder, inner)
         trail = [*above, folder]
         for name, child in folder.folders.items():
-            if is_scaffolding(name):
+            if is_scaffolding(name) or name == "lost+found":  # That belongs to the disk, and only root may list it.
                 continue
             if os.path.islink(child.path) and any(is_really_inside(each.path, child.path) for each in trail):
                 self._add_link(Path(child.path), inner / name)

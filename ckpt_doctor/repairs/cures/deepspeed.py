@@ -19,13 +19,18 @@ from ckpt_doctor.core.values.tree import Ordered
 from ckpt_doctor.frameworks.libraries.adapters import adapter_weights
 from ckpt_doctor.frameworks.trainer.folder import TrainerFolder, checkpoints_in
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.discovery.steps import step_name
+from ckpt_doctor.loaders.discovery.steps import step_name, subfolders_of
 from ckpt_doctor.loaders.discovery.tags import LATEST, read_latest, tags_in
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
 from ckpt_doctor.repairs.cure import Cure, RepairJob
 from ckpt_doctor.repairs.reading import StrictTrainerFolder, ignoring_damage, require_read
+
+_GATHER = (
+    "The next save will be hollow too. Under ZeRO-3, set stage3_gather_16bit_weights_on_model_save, and save"
+    " with trainer.save_model() on every rank."
+)
 
 
 class _FilesAfterCures(FileCache):
@@ -59,7 +64,7 @@ def _whole_checkpoint(job: RepairJob, tag: Folder, planned: list[Cure]) -> Check
 
 def _newest_whole(job: RepairJob, folder: Folder, planned: list[Cure]) -> tuple[Folder, Checkpoint] | None:
     """The whole tag with the highest step. Raises if a folder that may be a later one could not be listed."""
-    require_read(job.errors_at(child.path for name, child in folder.folders.items() if step_name(name)))
+    require_read(job.errors_at(child.path for name, child in subfolders_of(folder).items() if step_name(name)))
     whole = []
     for tag in tags_in(folder).values():
         checkpoint = _whole_checkpoint(job, tag, planned)
@@ -79,6 +84,8 @@ def cure_latest(job: RepairJob, folder: Folder, planned: list[Cure]) -> Cure | N
         return None if named == meant else _pointing_latest(folder, meant, "which it was meant to name", errors)
     if meant in folder.folders:
         errors += job.errors_left(folder.folders[meant], planned)
+    elif meant in folder.files:
+        folder.files[meant].read(0, 0)  # Raises for a link whose target may only be unmounted.
     require_read(errors)
     newest = _newest_whole(job, folder, planned)
     if newest is None:
@@ -136,6 +143,8 @@ def refill_weights(job: RepairJob, folder: Folder, name: str, members: list[str]
         output = TorchFile(name, Ordered(tensors), job.judge.release, checkpoint.path)
     action = f"refill it with {counted(len(tensors), 'tensor')} from the shards in {checkpoint.path}"
     cure = Cure(damage[0].code, folder, folder.join(name), action, [output])
+    if damage[0].code == Code.HOLLOW_WEIGHTS:
+        cure.prevention = _GATHER
     cure.removes = [member for member in members if member != name]
     if save is not folder and not _is_final(StrictTrainerFolder(save, job.files)):
         cure.loses.append(f"what the final model has beyond {save.name}")

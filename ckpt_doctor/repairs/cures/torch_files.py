@@ -9,6 +9,7 @@ from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.tensors.views import whole_storage
 from ckpt_doctor.core.values.tree import Instance, Value, key_text, walk
+from ckpt_doctor.frameworks.trainer.folder import RNG_FILE
 from ckpt_doctor.loaders.discovery.registry import layout_of
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, FileFormat
@@ -58,6 +59,8 @@ def _rewrite(job: RepairJob, folder: Folder, file: File) -> Cure | None:
     """Write a file that torch refuses as one that it loads, if the program that loads it will see no difference."""
     if file.format not in _SAVED_BY_TORCH or main_pickle(file) in job.pickles_to_keep:
         return None
+    if RNG_FILE.fullmatch(file.source.name) and not file.errors and _resumes_within_run(job, folder):
+        return None
     findings = job.judge.verdict_findings(file, job.judge.verdict(file))
     codes = [finding.code for finding in findings if finding.code in (Code.NEEDS_ALLOWLIST, Code.NEEDS_REWRITE)]
     if not codes:
@@ -71,6 +74,11 @@ def _rewrite(job: RepairJob, folder: Folder, file: File) -> Cure | None:
             return Cure(codes[0], folder, file.path, action, [output], notes=list(output.changes))
     job.pickles_to_keep.add(main_pickle(file))
     return None
+
+
+def _resumes_within_run(job: RepairJob, folder: Folder) -> bool:
+    """Whether it is one of a run's checkpoints and resumes as it is. Trainer allows its random state itself."""
+    return folder.path != job.path and folder.path in job.resuming
 
 
 def _salvage(job: RepairJob, folder: Folder, file: File) -> Cure | None:

@@ -52,7 +52,7 @@ def test_no_conversion_is_offered_for_what_is_safetensors_already(tmp_path):
     convert(target("zero2-w2-bf16"), output=tmp_path / "hub", max_shard_size="1KB")
 
     assert offered(tmp_path / "hub") == []
-    assert run("scan", tmp_path / "hub").stdout.startswith("Complete, and nothing in it is pickled.")
+    assert run("scan", tmp_path / "hub").stdout.startswith("Intact, and nothing in it is pickled.")
     saved(tmp_path / "hub", WEIGHTS, "pytorch_model.bin")
     assert offered(tmp_path / "hub") == []
 
@@ -71,7 +71,7 @@ def test_one_foreign_file_does_not_make_the_folder_unreadable(tmp_path):
 
     report = run("scan", tmp_path).stdout
 
-    assert report.startswith("Damaged: not-a-checkpoint.")
+    assert report.startswith("Damaged: a file is no checkpoint.")
     assert "zlib data" in report
 
 

@@ -201,7 +201,9 @@ class Assessment:
             return
         if inner is None or inner.errors or inner.format == FileFormat.TORCHSCRIPT:
             self._blame(carrier, Risk.DANGEROUS, "it carries a pickle that cannot be examined")
-        for name, use in Assessment(inner.pickles if inner else (), self._release, is_nested=True).uses.items():
+        if inner is None:
+            return
+        for name, use in Assessment(inner.pickles, self._release, is_nested=True).uses.items():
             if use.risk:
                 self._blame(carrier, use.risk, f"it carries a pickle that names {str(name)[:200]}")
                 self._blame(name, use.risk, use.reason)

@@ -9,8 +9,8 @@ from ckpt_doctor.cli.render.run_table import print_run_table
 from ckpt_doctor.cli.render.scan.events import Event, events_of
 from ckpt_doctor.cli.render.scan.headline import headline
 from ckpt_doctor.cli.render.scan.names import print_names, print_needs
-from ckpt_doctor.cli.render.scan.next_steps import next_steps, print_steps
-from ckpt_doctor.cli.render.terminal import paragraph, print_headline, say
+from ckpt_doctor.cli.render.scan.next_steps import next_steps
+from ckpt_doctor.cli.render.terminal import paragraph, print_headline, print_steps, say
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding
 from ckpt_doctor.core.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32

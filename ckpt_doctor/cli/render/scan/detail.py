@@ -10,12 +10,13 @@ from ckpt_doctor.analyzer.scanning import Scan
 from ckpt_doctor.cli.render.run_table import print_run_table
 from ckpt_doctor.cli.render.scan.brief import coverage
 from ckpt_doctor.cli.render.scan.headline import for_torch_load, headline
-from ckpt_doctor.cli.render.scan.next_steps import next_steps, print_steps
+from ckpt_doctor.cli.render.scan.next_steps import next_steps
 from ckpt_doctor.cli.render.terminal import (
     grouped,
     paragraph,
     print_headline,
     print_paths,
+    print_steps,
     say,
     styled,
     width,

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from ckpt_doctor.analyzer.advice import allowlist_flags, export_command
 from ckpt_doctor.analyzer.saves import good_saves, in_order, is_one_run
 from ckpt_doctor.analyzer.scanning import Scan
-from ckpt_doctor.cli.render.terminal import paragraph, say
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding
 from ckpt_doctor.core.help import Command, Help, command
@@ -27,14 +26,6 @@ def next_steps(scan: Scan, shown: list[Finding], paths: list[str], flags: list[s
         words = "if you know that code, print the allowlist" if trust else "print the allowlist"
         steps.append(Help(words, command("allowlist", *paths, *flags, *trust)))
     return list({step.command: step for step in steps}.values())
-
-
-def print_steps(steps: list[Help]) -> None:
-    if steps:
-        say()
-    for step in steps:
-        paragraph(f"{step.words[:1].upper()}{step.words[1:]}:")
-        say(f"  {step.command}", bold=True)
 
 
 def _verb(help: Help) -> str:

@@ -89,7 +89,7 @@ class ItemReader:
             raise CheckpointError(self._missing(item.file))
         file = self._data[item.file]
         if item.offset + item.length > file.source.size:
-            raise CheckpointError(file.errors[0])
+            file.require_intact()
         with file.source.open() as reader:
             if reader.read(item.offset, min(4, item.length)) != ZIP_HEADER_MAGIC:
                 if reader.read(8, 1) == b"{":

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import corrupt, refusal
+from ckpt_doctor.core.help import SAME_SAVE
 from ckpt_doctor.core.tensors.coverage import Chunk
 from ckpt_doctor.core.tensors.dtypes import DType
 from ckpt_doctor.core.tensors.recipes import Shape, is_shape
@@ -50,7 +51,7 @@ def read_entries(files: list[File]) -> dict[str, Entry]:
             known = entries.setdefault(name, entry)
             if (known.dtype, known.shape) != (entry.dtype, entry.shape):
                 message = f"it gives {name} another dtype or shape than {files[0].source.name} does"
-                raise refusal(Code.MIXED_SHARDS, file.path, message, "use files from one and the same save")
+                raise refusal(Code.MIXED_SHARDS, file.path, message, SAME_SAVE)
             if known is not entry:
                 known.replicas += [item for chunk, item in entry.items.items() if chunk in known.items]
             known.items = entry.items | known.items

@@ -96,7 +96,9 @@ def _require_rank(recorded: Value, rank: int, path: str) -> None:
 
 def _has_default_order(shard_order: Value) -> bool:
     """Whether each tensor axis is cut by its mesh axes from left to right."""
-    for entry in shard_order if isinstance(shard_order, tuple) else ():
+    if not isinstance(shard_order, tuple):
+        return True
+    for entry in shard_order:
         match entry:
             case Instance(args=[_, mesh_axes]) if is_shape(mesh_axes) and list(mesh_axes) != sorted(mesh_axes):
                 return False

@@ -9,9 +9,9 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.text import counted, listed
 from ckpt_doctor.frameworks.trainer.checks import check_resume_fields, missing_for_resume
 from ckpt_doctor.frameworks.trainer.folder import RNG_FILE, TrainerFolder, still_leads_to
-from ckpt_doctor.loaders.trainer.fields import FIELDS, fields_in, unknown_fields, wrong_fields
+from ckpt_doctor.loaders.trainer.fields import FIELDS, Version, fields_in, unknown_fields, wrong_fields
 from ckpt_doctor.loaders.trainer.state import StateText, state_findings
-from ckpt_doctor.repairs.cure import Cure, RepairJob
+from ckpt_doctor.repairs.cure import FULL_DISK, Cure, RepairJob
 from ckpt_doctor.repairs.cures.trainer_state.rebuild import Rebuild
 from ckpt_doctor.repairs.cures.trainer_state.release import target_release
 from ckpt_doctor.repairs.places import finished_path, is_inside
@@ -41,6 +41,12 @@ def cure_state(job: RepairJob, trainer: TrainerFolder) -> Cure | None:
     found = {key: value for key, value in sanitized(rebuild.state, path).items() if key in wanted or key not in FIELDS}
     state = {key: FIELDS[key].default for key in wanted} | found
 
+    if _lacks_batch_size(state, trainer, release.version):
+        job.remarks.append(
+            f"{path} cannot be rebuilt: no file records the batch size, and without it a resume raises TypeError."
+            f' Put {{"train_batch_size": N}} into that file, with your per-device batch size, and run repair again.'
+        )
+        return None
     code = Code.BAD_TRAINER_STATE
     if is_damaged:
         action = f"rebuild it for {release} ({release.source})"
@@ -60,7 +66,8 @@ def cure_state(job: RepairJob, trainer: TrainerFolder) -> Cure | None:
         cure.notes.append(f"dropped: {listed(dropped, 20)}")
     if is_damaged:
         cure.sources = {key: rebuild.sources.get(key, "Trainer's default: no file records it") for key in sorted(state)}
-        _tell_what_is_lacking(job, cure, trainer, state)
+        _tell_what_is_lacking(job, cure, trainer)
+    cure.prevention = _prevention(job, trainer)
     return cure
 
 
@@ -88,6 +95,25 @@ def _usable(own: dict[str, Any], dropped: list[str]) -> dict[str, Any]:
 def _is_worth_writing(state: dict[str, Any], trainer: TrainerFolder) -> bool:
     """Whether enough survives. A checkpoint needs its step; a closing state is worth having for its history alone."""
     return "global_step" in state or (not trainer.is_checkpoint and "log_history" in state)
+
+
+def _lacks_batch_size(state: dict[str, Any], trainer: TrainerFolder, version: Version) -> bool:
+    """Whether a resume would fail on the state. A guess will not do: older releases train on with the recorded size."""
+    return (
+        trainer.is_checkpoint and trainer.has_optimizer and version >= (4, 40) and state.get("train_batch_size") is None
+    )
+
+
+def _prevention(job: RepairJob, trainer: TrainerFolder) -> str:
+    """What keeps the next save from ending as this one did."""
+    cure = "Log its .item(), or pass callbacks=[ckpt_doctor.DoctorCallback()] to Trainer."
+    if trainer.text.quoted_tensors or (job.log is not None and job.log.save_crashed):
+        return f"The next save will crash too while a Tensor is logged. {cure}"
+    if trainer.state_name not in trainer.folder.files and not missing_for_resume(trainer):
+        return f"If the save crashed on a Tensor in the log, so will the next. {cure}"
+    if trainer.text.fault and not trainer.text.is_whole:
+        return FULL_DISK
+    return ""
 
 
 def _complete_callbacks(rebuild: Rebuild, trainer: TrainerFolder, wanted: list[str]) -> None:
@@ -138,12 +164,10 @@ def _place_afterwards(job: RepairJob, path: str) -> str:
     return finished_path(place)
 
 
-def _tell_what_is_lacking(job: RepairJob, cure: Cure, trainer: TrainerFolder, state: dict[str, Any]) -> None:
+def _tell_what_is_lacking(job: RepairJob, cure: Cure, trainer: TrainerFolder) -> None:
     """Add to a cure what even the rebuilt state cannot give back."""
     if lines := trainer.text.unread_lines:
         cure.loses.append(f"its last {counted(lines, 'line')}, unless you correct them ({trainer.text.fault})")
-    if trainer.is_checkpoint and state.get("train_batch_size", 0) is None:
-        cure.notes.append("no file records train_batch_size: set it to your per-device batch size before resuming")
     is_absent = trainer.state_name not in trainer.folder.files
     if is_absent and not trainer.is_checkpoint:
         saved = [checkpoint.path for checkpoint in job.examination.checkpoints if not checkpoint.faults]
