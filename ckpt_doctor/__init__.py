@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ckpt_doctor.api.latest import latest
     from ckpt_doctor.api.load import load, open_checkpoint
     from ckpt_doctor.api.repair import repair
+    from ckpt_doctor.api.reshard import reshard
     from ckpt_doctor.api.sanitize import sanitize
     from ckpt_doctor.api.scan import scan
     from ckpt_doctor.core.findings import CheckpointError, Finding
@@ -28,6 +29,7 @@ __all__ = [
     "load",
     "open_checkpoint",
     "repair",
+    "reshard",
     "sanitize",
     "save_model",
     "scan",

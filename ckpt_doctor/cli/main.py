@@ -15,7 +15,7 @@ from ckpt_doctor.cli.render.terminal import fail
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, UsageError, error
 
-COMMANDS = ("scan", "allowlist", "convert", "repair", "latest", "show", "diff")
+COMMANDS = ("scan", "allowlist", "convert", "reshard", "repair", "latest", "show", "diff")
 
 atexit.register(gc.freeze)  # Python's last search for cycles takes a tenth of a short run.
 # We multiply no matrices, and numpy's thread for each core of a login node can exceed its limits.
@@ -63,5 +63,6 @@ def main() -> None:
     Examples:
       ckpt-doctor scan out/checkpoint-500
       ckpt-doctor convert out/checkpoint-500 --to safetensors
+      ckpt-doctor reshard out/checkpoint-500 --world-size 6 -o resharded
       ckpt-doctor repair out/checkpoint-500 --log train.log
     """

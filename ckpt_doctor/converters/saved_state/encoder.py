@@ -123,7 +123,7 @@ class TreeEncoder:
 
     def _array(self, array: Array, where: str) -> Json:
         described = {"type": "array", "descr": array.descr, "shape": array.shape}
-        described |= _unless_empty(fortran=array.fortran, scalar=array.is_scalar)
+        described |= _unless_empty(fortran=array.fortran, scalar=array.is_scalar, module=array.module)
         if isinstance(array.data, list):
             return {**described, "items": self._items(array.data, where)}
         if array.is_scalar:
@@ -144,6 +144,8 @@ class TreeEncoder:
             items=self._pairs(made.items, where),
             elements=self._items(made.elements, where),
         )
+        if made.skips_init is not None:
+            parts["skips_init"] = made.skips_init
         return {"type": "object", "class": made.name, **parts, "state": self._value(made.state, where, "")}
 
 

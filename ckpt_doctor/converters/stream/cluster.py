@@ -1,6 +1,6 @@
 """The stream on a Dask cluster. Each output file has one writer, so no two nodes share a page or a lock."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +12,9 @@ from ckpt_doctor.core.io.staging import sync
 from ckpt_doctor.core.parallel import DEFAULT_JOBS, in_threads
 
 
-def on_cluster(tasks: list[Task], jobs: int | None, address: str) -> Generator[tuple[Task, Done], None, None]:
+def on_cluster(
+    tasks: list[Task], perform: Callable[[Task], Done], jobs: int | None, address: str
+) -> Generator[tuple[Task, Done], None, None]:
     """Perform the tasks on the cluster, and give each with its result, in order."""
     shares: dict[str, dict[int, Task]] = {}
     writers = []
@@ -25,7 +27,9 @@ def on_cluster(tasks: list[Task], jobs: int | None, address: str) -> Generator[t
             shares.setdefault(target, {})[index] = task.only_for(target)
     finished: dict[str, dict[int, Done]] = {}
     index = 0
-    for target, results in run_on_cluster(address, partial(_write_file, jobs=jobs), list(shares.items())):
+    for target, results in run_on_cluster(
+        address, partial(_write_file, perform=perform, jobs=jobs), list(shares.items())
+    ):
         finished[target] = results
         while index < len(tasks) and all(target in finished for target in writers[index]):
             parts = [finished[target].pop(index) for target in writers[index]]
@@ -34,17 +38,20 @@ def on_cluster(tasks: list[Task], jobs: int | None, address: str) -> Generator[t
             if any(part.crcs != parts[0].crcs for part in parts):
                 message = "two workers read different bytes from one input"
                 raise refusal(Code.INPUT_CHANGED, address, message, "check that all nodes see the same file system")
-            yield tasks[index], Done(sum(part.written for part in parts), parts[0].crcs, overflowed)
+            output_crcs = [each for part in parts for each in part.output_crcs]
+            yield tasks[index], Done(sum(part.written for part in parts), parts[0].crcs, overflowed, output_crcs)
             index += 1
 
 
-def _write_file(share: tuple[str, dict[int, Task]], jobs: int | None) -> tuple[str, dict[int, Done]]:
+def _write_file(
+    share: tuple[str, dict[int, Task]], perform: Callable[[Task], Done], jobs: int | None
+) -> tuple[str, dict[int, Done]]:
     """On a worker, perform all the tasks of one output file."""
     target, tasks = share
     if target and not Path(target).exists():
         message = "a worker cannot see the output folder"
         raise refusal(Code.CLUSTER_FAILURE, target, message, "write to a file system that all nodes mount at one path")
-    results = dict(zip(tasks, in_threads(Task.perform, tasks.values(), jobs or DEFAULT_JOBS), strict=True))
+    results = dict(zip(tasks, in_threads(perform, tasks.values(), jobs or DEFAULT_JOBS), strict=True))
     if target:
         sync(Path(target))
     return target, results

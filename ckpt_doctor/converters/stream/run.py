@@ -1,9 +1,10 @@
 """Writes output files: runs the tasks, and holds their results against the stored CRCs."""
 
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import tee
 from pathlib import Path
 
@@ -41,12 +42,13 @@ def write_outputs(
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
             file.truncate(output.size)
+    by_target = dict(zip(map(str, paths), outputs, strict=True))
     with collector_paused():
-        targets = zip(outputs, map(str, paths), strict=True)
-        schedule = Schedule((target, placement) for output, target in targets for placement in output.placements())
+        schedule = Schedule((target, each) for target, output in by_target.items() for each in output.placements())
+    perform = partial(Task.perform, with_output_crcs=any(output.needs_crcs for output in outputs))
     streamed, written = Streamed(), 0
     running_crcs: dict[Storage, int] = {}
-    results = _locally(schedule, jobs) if dask is None else _on_cluster(schedule, jobs, dask)
+    results = _locally(schedule, perform, jobs) if dask is None else _on_cluster(schedule, perform, jobs, dask)
     with closing(results):  # Workers must have stopped before the stage is removed.
         for task, done in results:
             _check_crcs(task, done, running_crcs, schedule)
@@ -55,6 +57,8 @@ def write_outputs(
                 help = "choose --dtype bf16 or fp32, or accept that with --allow-lossy"
                 raise refusal(Code.OVERFLOW, task.input_path, message, help)
             streamed.overflowed |= dict.fromkeys(done.overflowed)
+            for target, offset, length, crc in done.output_crcs:
+                by_target[target].add_crc(offset, length, crc)
             written += done.written
             if progress:
                 progress(written, schedule.total)
@@ -66,10 +70,12 @@ def write_outputs(
     return streamed
 
 
-def _locally(schedule: Schedule, jobs: int | None) -> Generator[tuple[Task, Done], None, None]:
+def _locally(
+    schedule: Schedule, perform: Callable[[Task], Done], jobs: int | None
+) -> Generator[tuple[Task, Done], None, None]:
     jobs = jobs or _default_jobs(schedule)
     tasks, to_perform = tee(schedule.tasks(jobs))
-    with closing(in_threads(Task.perform, to_perform, jobs)) as results:
+    with closing(in_threads(perform, to_perform, jobs)) as results:
         yield from zip(tasks, results, strict=True)
 
 
@@ -80,10 +86,12 @@ def _default_jobs(schedule: Schedule) -> int:
     return min(DEFAULT_JOBS, max(2, os.cpu_count() or 1))
 
 
-def _on_cluster(schedule: Schedule, jobs: int | None, address: str) -> Generator[tuple[Task, Done], None, None]:
+def _on_cluster(
+    schedule: Schedule, perform: Callable[[Task], Done], jobs: int | None, address: str
+) -> Generator[tuple[Task, Done], None, None]:
     from ckpt_doctor.converters.stream.cluster import on_cluster
 
-    return on_cluster(list(schedule.tasks(jobs or DEFAULT_JOBS)), jobs, address)
+    return on_cluster(list(schedule.tasks(jobs or DEFAULT_JOBS)), perform, jobs, address)
 
 
 def _check_crcs(task: Task, done: Done, running: dict[Storage, int], schedule: Schedule) -> None:

@@ -41,6 +41,15 @@ class Stretch(NamedTuple):
     is_checked: bool
 
 
+class OutputCrc(NamedTuple):
+    """The CRC of one write."""
+
+    target: str
+    offset: int
+    length: int
+    crc: int
+
+
 @dataclass
 class Done:
     """What performing a task gave."""
@@ -49,6 +58,7 @@ class Done:
     crcs: list[int] = field(default_factory=list)
     """One for each stretch."""
     overflowed: list[str] = field(default_factory=list)
+    output_crcs: list[OutputCrc] = field(default_factory=list)
 
 
 class Task(ABC):
@@ -73,9 +83,9 @@ class Task(ABC):
     @abstractmethod
     def _write(self, writer: "_Writer", done: Done) -> None: ...
 
-    def perform(self) -> Done:
+    def perform(self, with_output_crcs: bool = False) -> Done:
         done = Done()
-        with closing(_Writer(done)) as writer:
+        with closing(_Writer(done, with_output_crcs)) as writer:
             self._write(writer, done)
             writer.flush()
         return done
@@ -209,8 +219,8 @@ def _cast_bytes(items: Any, stored: DType, dtype: DType, name: str, done: Done) 
 class _Writer:
     """Joins small neighbouring writes into one request."""
 
-    def __init__(self, done: Done) -> None:
-        self._done = done
+    def __init__(self, done: Done, with_crcs: bool) -> None:
+        self._done, self._with_crcs = done, with_crcs
         self._target, self._descriptor = "", -1
         self._held, self._held_at = bytearray(), 0
 
@@ -234,6 +244,8 @@ class _Writer:
             self._write(self._held_at, memoryview(held))
 
     def _write(self, offset: int, data: memoryview) -> None:
+        if self._with_crcs:
+            self._done.output_crcs.append(OutputCrc(self._target, offset, len(data), crc32(data)))
         written = 0
         while written < len(data):
             written += os.pwrite(self._descriptor, data[written:], offset + written)

@@ -26,6 +26,11 @@ class OutputFile(ABC):
     name: str
     """Relative to the output folder."""
     size: int
+    needs_crcs = False
+    """Whether the stream is to call `add_crc` for all that it writes, which saves reading the file back."""
+
+    def add_crc(self, offset: int, length: int, crc: int) -> None:  # noqa: B027
+        """Take the CRC of bytes that the stream wrote. They come in any order."""
 
     def placements(self) -> Iterable[Placement]:
         """The tensors that the stream is to fill in."""

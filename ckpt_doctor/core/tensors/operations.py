@@ -8,6 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from operator import attrgetter, mul, sub
+from typing import NamedTuple
 
 from ckpt_doctor.core.io.sources import Zeros
 from ckpt_doctor.core.io.storages import Storage
@@ -176,6 +177,40 @@ def _end_to_end(parts: list[Tensor]) -> list[Run] | None:
         joined += [Run(run.storage, run.offset, run.length, start + run.start) for run in runs]
         start += part.numel
     return joined
+
+
+class Span(NamedTuple):
+    """Items `start` to `stop` of a flattened tensor that is made of runs."""
+
+    tensor: Tensor
+    start: int
+    stop: int
+
+
+class TransientRuns(LazyPieces):
+    """Runs that are found anew at each use. The millions of a large reshard would double its memory if kept."""
+
+    @property
+    def built(self) -> Sequence[Piece]:
+        return LazyPieces(self.shape, self._build).built
+
+
+def splice(like: Tensor, shape: Shape, find_spans: Callable[[], Iterable[Span]]) -> Tensor:
+    """Lay spans end to end, as `concatenate` of `narrow`s would, but without a tensor for each.
+
+    The spans are stored as `like` is, and asked for only when the result is read. It is tied to no other tensor.
+    """
+
+    def runs() -> list[Run]:
+        joined: list[Run] = []
+        end = 0
+        for tensor, start, stop in find_spans():
+            if start < stop:
+                joined += cut_runs(_runs_between(tensor, start, stop), start, stop, end)
+                end += stop - start
+        return joined
+
+    return Tensor(like.dtype, shape, TransientRuns(shape, runs), like.stored)
 
 
 def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:

@@ -59,6 +59,8 @@ class Instance:
     state: Value = None
     items: dict[Value, Value] = field(default_factory=dict)
     elements: list[Value] = field(default_factory=list)
+    skips_init: bool | None = None
+    """Whether only the class's `__new__` is called. None where that was not recorded."""
 
     @property
     def fields(self) -> dict[Value, Value]:
@@ -75,6 +77,8 @@ class Array:
     data: bytes | list[Value]
     fortran: bool = False
     is_scalar: bool = False
+    module: str = ""
+    """The module of the function that rebuilds it, which numpy 2 renamed. Empty where that was not recorded."""
 
     def as_tensor(self, path: str) -> Tensor | None:
         """Give the same numbers as a tensor, or None if torch has no such dtype."""

@@ -62,7 +62,8 @@ class TreeDecoder:
             case {"type": "set" | "frozenset" as kind}:
                 return Members([], kind == "frozenset")
             case {"type": "object", "class": str(name)}:
-                return Instance(name)
+                skips_init = entry.get("skips_init")
+                return Instance(name, skips_init=skips_init if isinstance(skips_init, bool) else None)
             case {"type": "symbol", "name": str(name)}:
                 return Symbol(name)
             case {"type": "int", "hex": str(digits)}:
@@ -75,8 +76,9 @@ class TreeDecoder:
                 storage, dtype = self._storages[number], DTYPES[name]
                 return RawStorage(storage, dtype, 0, storage.size // dtype.size)
             case {"type": "array", "descr": str(descr), "shape": shape} if is_shape(shape) and len(descr) > 2:
+                fortran, is_scalar = entry.get("fortran") is True, entry.get("scalar") is True
                 data = self._array_data(entry)
-                return Array(descr, tuple(shape), data, entry.get("fortran") is True, entry.get("scalar") is True)
+                return Array(descr, tuple(shape), data, fortran, is_scalar, str(entry.get("module", "")))
         raise ValueError("an object of no known type")
 
     def _tensor(self, entry: Json) -> AnyTensor:

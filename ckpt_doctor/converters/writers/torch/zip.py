@@ -1,15 +1,17 @@
 """torch's zip container, laid out in advance so that the storages can be streamed into it."""
 
 import struct
+from bisect import bisect_right
 from collections.abc import Iterable
+from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from zlib_ng.zlib_ng import crc32
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ckpt_doctor.converters.writers.base import OutputFile, Placement
 from ckpt_doctor.core.io.storages import BLOCK, ZIP_HEADER_MAGIC
-from ckpt_doctor.core.tensors.recipes import Tensor
+from ckpt_doctor.core.tensors.recipes import LazyPieces, Tensor
 from ckpt_doctor.core.tensors.views import verbatim
 
 _ALIGNMENT = 64
@@ -26,10 +28,7 @@ class _Member(NamedTuple):
     content: bytes | Tensor
     size: int
     offset: int
-
-    @property
-    def data_offset(self) -> int:
-        return self.offset + len(self.local_header(0))
+    data_offset: int = 0
 
     def local_header(self, crc: int) -> bytes:
         extra = _zip64_field([self.size] * 2 if self.size >= _MOST else [])
@@ -53,10 +52,18 @@ def _zip64_field(numbers: list[int]) -> bytes:
 
 
 class TorchZip(OutputFile):
-    """A pickle and its storages, by the keys of its persistent ids. `labels` name them in messages."""
+    """A pickle and its storages, by the keys of its persistent ids. `labels` name them in messages.
+
+    `inner_name` is the folder inside the zip, which `torch.save` names after the file.
+    """
 
     def __init__(
-        self, name: str, pickle: bytes, storages: dict[str, Tensor], labels: dict[str, str] | None = None
+        self,
+        name: str,
+        pickle: bytes,
+        storages: dict[str, Tensor],
+        labels: dict[str, str] | None = None,
+        inner_name: str = "archive",
     ) -> None:
         self.name = name
         # No `.format_version`: it would promise the data descriptors of torch's own writer.
@@ -68,24 +75,47 @@ class TorchZip(OutputFile):
         end = 0
         for inner, content in contents.items():
             size = len(content) if isinstance(content, bytes) else content.nbytes
-            self._members.append(_Member(f"archive/{inner}".encode(), content, size, end))
+            member = _Member(f"{inner_name}/{inner}".encode(), content, size, end)
+            self._members.append(member._replace(data_offset=end + len(member.local_header(0))))
             end = self._members[-1].data_offset + size
         self._directory_offset = end
         self.size = end + len(self._directory([0] * len(self._members)))
+        self.needs_crcs = any(_known_crc(member) is None for member in self._members)
+        self._streamed: dict[int, int] = {}
+        """By a member's offset, the part of its CRC that the stream has reported."""
 
     def placements(self) -> Iterable[Placement]:
         stored = ((m.content, m.data_offset) for m in self._members if isinstance(m.content, Tensor))
-        return (Placement(label, *each) for label, each in zip(self._labels, stored, strict=True))
+        return (Placement(label, *each) for label, each in zip(self._labels, stored, strict=True) if each[0].numel)
+
+    def add_crc(self, offset: int, length: int, crc: int) -> None:
+        """A CRC is the XOR of those of its parts, each shifted past the bytes behind it, so any order will do."""
+        member = self._members[bisect_right(self._members, offset, key=attrgetter("offset")) - 1]
+        behind = member.data_offset + member.size - offset - length
+        self._streamed[member.offset] = crc32_combine(crc, self._streamed.get(member.offset, 0), behind)
 
     def finish(self, path: Path) -> None:
         with path.open("r+b") as file:
-            crcs = [_crc(member, file) for member in self._members]
+            crcs = [self._crc(member, file) for member in self._members]
             for member, crc in zip(self._members, crcs, strict=True):
                 file.seek(member.offset)
                 file.write(member.local_header(crc))
                 if isinstance(member.content, bytes):
                     file.write(member.content)
             file.write(self._directory(crcs))
+        self._streamed.clear()
+
+    def _crc(self, member: _Member, file: BinaryIO) -> int:
+        """The member's CRC. The file is read only for one that was filled in without a call of `add_crc`."""
+        if (known := _known_crc(member)) is not None:
+            return known
+        if member.offset in self._streamed:
+            return self._streamed[member.offset]
+        file.seek(member.data_offset)
+        crc = 0
+        for done in range(0, member.size, BLOCK):
+            crc = crc32(file.read(min(BLOCK, member.size - done)), crc)
+        return crc
 
     def _directory(self, crcs: list[int]) -> bytes:
         entries = b"".join(map(_Member.directory_entry, self._members, crcs))
@@ -97,14 +127,14 @@ class TorchZip(OutputFile):
         return entries + end64 + locator + end
 
 
-def _crc(member: _Member, file: BinaryIO) -> int:
+def _known_crc(member: _Member) -> int | None:
+    """The member's CRC, if it takes no look at what the stream writes."""
     if isinstance(member.content, bytes):
         return crc32(member.content)
-    # A storage that was copied as it is has just been checked against its own CRC.
-    if (storage := verbatim(member.content)) and storage.crc:
-        return storage.crc
-    file.seek(member.data_offset)
-    crc = 0
-    for done in range(0, member.size, BLOCK):
-        crc = crc32(file.read(min(BLOCK, member.size - done)), crc)
-    return crc
+    if not member.size:
+        return 0
+    if isinstance(member.content.pieces, LazyPieces):
+        return None
+    # A storage that is copied as it is gets checked against its own CRC on the way.
+    storage = verbatim(member.content)
+    return storage.crc if storage and storage.crc else None

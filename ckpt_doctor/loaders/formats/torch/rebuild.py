@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ckpt_doctor.core.findings import corrupt
 from ckpt_doctor.core.values.descent import PENDING, Allowance, Descent, Rewriter, collector_paused
-from ckpt_doctor.core.values.tree import Instance, Members, Ordered, Size, Symbol, Value, as_key
+from ckpt_doctor.core.values.tree import Array, Instance, Members, Ordered, Size, Symbol, Value, as_key
 from ckpt_doctor.loaders.formats.torch import numpy_calls, tensor_calls
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Pickle, Python2Text, Set, pairs
 
@@ -83,6 +83,7 @@ class Rebuilder(Rewriter):
             return self.results[id(call)]
         made = Instance(_callee_name(callee), args if isinstance(args, tuple) else (args,))
         made.kwargs = kwargs if isinstance(kwargs, dict) else {}
+        made.skips_init = call.opcode in ("NEWOBJ", "NEWOBJ_EX")
         self._unwrap_copyreg(made)
         ordered = self._ordered(made) if made.name == "collections.OrderedDict" else None
         if ordered is not None:
@@ -104,9 +105,10 @@ class Rebuilder(Rewriter):
             return
         if made.name == "copyreg.__newobj__":
             made.name, made.args = made.args[0].name, made.args[1:]
+            made.skips_init = True
         elif made.name == "copyreg._reconstructor" and len(made.args) == 3:
             made.name, base = made.args[0].name, made.args[2]
-            made.args = ()
+            made.args, made.skips_init = (), True
             if isinstance(base, dict):
                 self._copies.spend(len(base))
                 made.items = dict(base)
@@ -130,7 +132,10 @@ class Rebuilder(Rewriter):
         # A small call may name one large argument many times, and each would be a copy.
         self._copies.spend(sum(len(arg) // 256 for arg in made.args if isinstance(arg, (str, bytes, tuple, list))))
         if made.name.startswith("numpy."):
-            return numpy_calls.rebuilt_value(made)
+            value = numpy_calls.rebuilt_value(made)
+            if isinstance(value, Array):
+                value.module = made.name.rpartition(".")[0]
+            return value
         if made.name == "torch.storage._load_from_bytes" and self._load_bytes and not is_filled:
             if len(made.args) == 1 and isinstance(made.args[0], bytes):
                 return self._load_bytes(made.args[0])

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import error, refusal
+from ckpt_doctor.core.help import SAME_SAVE
 from ckpt_doctor.core.tensors.recipes import AnyTensor, SpecialTensor, Tensor
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.loaders.layouts.deepspeed import zenflow
@@ -149,7 +150,7 @@ def _paired(
         copy = module_weights[name]
         if copy.shape != master.shape:
             message = f"{name} has shape {list(copy.shape)}, but param_shapes says {list(master.shape)}"
-            raise refusal(Code.MIXED_SHARDS, model.file.path, message, "use files from one and the same save")
+            raise refusal(Code.MIXED_SHARDS, model.file.path, message, SAME_SAVE)
         if isinstance(copy, Tensor):
             pairs.setdefault(master, copy)
     return list(pairs.items())

@@ -31,7 +31,9 @@ from ckpt_doctor.loaders.layouts.weights import NoWeights, Reason, Weights
 def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkpoint:
     parents = [folder.parent for folder in candidate.folders if folder.parent]
     members = files.load_all(candidate.sources.values())
-    checkpoint = ZeroCheckpoint(candidate.path, "deepspeed", "DeepSpeed", members, parents)
+    checkpoint = ZeroCheckpoint(
+        candidate.path, "deepspeed", "DeepSpeed", members, parents, tag_folders=candidate.folders
+    )
     try:
         topology = Topology(Tag(candidate.path, members))
         checkpoint = _described(checkpoint, topology)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import corrupt, refusal
+from ckpt_doctor.core.help import SAME_SAVE
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Shape, Tensor
 from ckpt_doctor.loaders.layouts.deepspeed.partitions import merge_flat_group, merge_split_parameters
 from ckpt_doctor.loaders.layouts.deepspeed.records import ModelStates, OptimizerStates
@@ -16,20 +17,12 @@ def merge_masters(
     model: ModelStates, ranks: Sequence[OptimizerStates], module_weights: Mapping[str, AnyTensor]
 ) -> dict[str, Tensor]:
     """Join the ranks' partitions of every parameter group."""
+    require_same_groups(model, ranks)
     first = ranks[0]
-    for rank in ranks:
-        if rank.partition_counts != first.partition_counts or (model.groups and len(model.groups) != len(rank.masters)):
-            message = f"its {len(rank.masters)} parameter groups are not those of {model.file.source.name}"
-            raise refusal(
-                Code.MIXED_SHARDS, rank.file.path, message, "replace it with this rank's file of the same save"
-            )
     masters: dict[str, Tensor] = {}
     for group, count in enumerate(first.partition_counts):
-        holders = _expert_groups(model, ranks, count)
-        if model.groups:
-            shapes = model.groups[group]
-        else:
-            shapes = _shapes_from_fragments(model, holders[0], group, module_weights)
+        holders = holders_of_group(model, ranks, count)
+        shapes = shapes_of_group(model, holders[0], group, module_weights)
         if len(holders) > 1 and not all(map(_EXPERT_NAME.fullmatch, shapes)):
             raise corrupt(first.file.path, f"group {group} is not spread over all ranks, yet is no group of experts")
         for expert_rank, sharing in enumerate(holders):
@@ -44,14 +37,32 @@ def merge_masters(
     return masters
 
 
-def _expert_groups(model: ModelStates, ranks: Sequence[OptimizerStates], count: int) -> list[Sequence[OptimizerStates]]:
+def require_same_groups(model: ModelStates, ranks: Sequence[OptimizerStates]) -> None:
+    """Raise unless every rank has the parameter groups that the model file lists."""
+    counts = ranks[0].partition_counts
+    for rank in ranks:
+        if rank.partition_counts != counts or (model.groups and len(model.groups) != len(rank.masters)):
+            message = f"its {len(rank.masters)} parameter groups are not those of {model.file.source.name}"
+            raise refusal(Code.MIXED_SHARDS, rank.file.path, message, SAME_SAVE)
+
+
+def holders_of_group(model: ModelStates, ranks: Sequence[OptimizerStates], count: int) -> list[list[OptimizerStates]]:
     """For each expert-parallel rank, the ranks that share its experts. All ranks share any other group."""
     if len(ranks) % count:
         raise corrupt(ranks[0].file.path, f"a group has {count} partitions, which does not divide {len(ranks)} ranks")
-    expert_ranks = len(ranks) // count
+    holders: list[list[OptimizerStates]] = [[] for _ in range(len(ranks) // count)]
+    for number, rank in enumerate(ranks):
+        expert_rank, _ = place_in_group(model, number, len(ranks), count)
+        holders[expert_rank].append(rank)
+    return holders
+
+
+def place_in_group(model: ModelStates, rank: int, world_size: int, count: int) -> tuple[int, int]:
+    """Which expert-parallel rank's copy of a group a rank holds, and which of its `count` partitions."""
     if model.setting("use_data_before_expert_parallelism") is True:
-        return [ranks[index * count : (index + 1) * count] for index in range(expert_ranks)]
-    return [ranks[index::expert_ranks] for index in range(expert_ranks)]
+        return divmod(rank, count)
+    partition, expert_rank = divmod(rank, world_size // count)
+    return expert_rank, partition
 
 
 def _renumbered(
@@ -78,13 +89,15 @@ def _renumbered(
     return renamed
 
 
-def _shapes_from_fragments(
+def shapes_of_group(
     model: ModelStates, ranks: Sequence[OptimizerStates], group: int, module_weights: Mapping[str, AnyTensor]
 ) -> dict[str, Shape]:
-    """A group's names and shapes, in order, from what the ranks record.
+    """A group's names and shapes, in the order of its flat buffer.
 
     Up to 0.16.9 an MoE model file has no `param_shapes`, but each rank lists the parameters that it has part of.
     """
+    if model.groups:
+        return model.groups[group]
     order = []
     for rank in ranks:
         starts = rank.fragment_starts(group)

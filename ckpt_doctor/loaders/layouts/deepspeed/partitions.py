@@ -16,7 +16,7 @@ def merge_flat_group(shapes: dict[str, Shape], parts: Sequence[Tensor], paddings
     for index, (name, shape) in enumerate(shapes.items()):
         starts[name], end = padded_end, padded_end + prod(shape)
         padded_end = end + (paddings[index] if index < len(paddings) else 0)
-    share = 2 * _ceil_div(padded_end, 2 * len(parts))
+    share = flat_share(padded_end, len(parts))
     for rank, part in enumerate(parts):
         # Releases differ in how much of the tail's padding they trim.
         least = min(max(end - rank * share, 0), share)
@@ -27,7 +27,7 @@ def merge_flat_group(shapes: dict[str, Shape], parts: Sequence[Tensor], paddings
     for name, shape in shapes.items():
         start, stop = starts[name], starts[name] + prod(shape)
         runs = []
-        holders = range(start // share, _ceil_div(stop, share)) if stop > start else range(0)
+        holders = range(start // share, ceil_div(stop, share)) if stop > start else range(0)
         for rank in holders:
             begin, first = max(start, rank * share), firsts[rank]
             length = min(stop, (rank + 1) * share) - begin
@@ -38,7 +38,7 @@ def merge_flat_group(shapes: dict[str, Shape], parts: Sequence[Tensor], paddings
 
 def merge_split_parameters(shapes: dict[str, Shape], parts: Sequence[Tensor]) -> dict[str, Tensor]:
     """Stage 3: each parameter is cut into equal shares by itself, and a rank's shares lie end to end."""
-    length = sum(_ceil_div(prod(shape), len(parts)) for shape in shapes.values())
+    length = sum(ceil_div(prod(shape), len(parts)) for shape in shapes.values())
     for part in parts:
         if part.numel != length:
             raise _misfit(part, length)
@@ -46,7 +46,7 @@ def merge_split_parameters(shapes: dict[str, Shape], parts: Sequence[Tensor]) ->
     merged, offset = {}, 0
     for name, shape in shapes.items():
         numel = prod(shape)
-        share = _ceil_div(numel, len(parts))
+        share = ceil_div(numel, len(parts))
         runs = [
             Run(first.storage, first.offset + offset, min(share, numel - start), start)
             for first, start in zip(firsts, range(0, numel, share or 1), strict=False)
@@ -56,7 +56,12 @@ def merge_split_parameters(shapes: dict[str, Shape], parts: Sequence[Tensor]) ->
     return merged
 
 
-def _ceil_div(a: int, b: int) -> int:
+def flat_share(length: int, partitions: int) -> int:
+    """Stages 1 and 2: how many items of a flat buffer each rank owns."""
+    return 2 * ceil_div(length, 2 * partitions)
+
+
+def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 

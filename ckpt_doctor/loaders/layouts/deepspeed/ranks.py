@@ -46,11 +46,11 @@ def read_optimizers(tag: Tag, mp: int, world_size: int | None, faults: list[Find
     return list(records.values())
 
 
-def check_model_files(tag: Tag, model: ModelStates, optimizers: list[OptimizerStates]) -> list[Finding]:
+def check_model_files(tag: Tag, model: ModelStates, optimizers: list[OptimizerStates], mp: int = 0) -> list[Finding]:
     """Which of stage 3's model files, one per rank, are damaged, missing or from another save."""
-    files, world_size = tag.models[0], len(optimizers)
+    files, world_size = tag.models[mp], len(optimizers)
     findings = [finding for file in files.values() for finding in file.errors]
-    if absent := [tag.model_name(0, rank) for rank in range(world_size) if rank not in files]:
+    if absent := [tag.model_name(mp, rank) for rank in range(world_size) if rank not in files]:
         findings.append(tag.missing(absent, "a share of the frozen weights" if model.frozen else "state for resuming"))
     by_pickle: dict[int, ModelStates] = {}
     records = {}
@@ -79,11 +79,11 @@ def _save_of(model: ModelStates) -> str:
     return f"{model.count('dp_world_size')} ranks at step {model.count('global_steps')}"
 
 
-def merge_frozen(tag: Tag, model: ModelStates) -> dict[str, Tensor]:
+def merge_frozen(tag: Tag, model: ModelStates, mp: int = 0) -> dict[str, Tensor]:
     """Join the frozen parameters of stage 3, which keeps a rank's share of each in that rank's model file."""
     if not model.frozen:
         return {}
-    records = [ModelStates.of(file) for _, file in sorted(tag.models[0].items())]
+    records = [ModelStates.of(file) for _, file in sorted(tag.models[mp].items())]
     merged: dict[str, Tensor] = {}
     for name, shape in model.frozen.items():
         merged |= merge_split_parameters({name: shape}, [_frozen_share(record, name) for record in records])

@@ -1,9 +1,11 @@
 """What DeepSpeed's model and optimizer files say, with the types checked once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ckpt_doctor.core.findings import Finding, corrupt
 from ckpt_doctor.core.help import Help, command
+from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.tensors.recipes import Shape, Tensor, is_shape
 from ckpt_doctor.core.values.numbers import as_count, as_number
 from ckpt_doctor.core.values.tree import Instance, Value, key_text
@@ -162,9 +164,14 @@ class OptimizerStates:
             return []
         return [(masters, _flat_tensors(state)) for masters, state in zip(self.masters, states, strict=True)]
 
+    @property
+    def wrapped(self) -> Value:
+        """The state_dict of the optimizer that ZeRO wraps."""
+        return self.entries.get("base_optimizer_state", self.entries.get("optimizer_state_dict"))
+
     def _inner(self) -> tuple[list[Value], list[Value]]:
-        """The states and the parameter groups of the optimizer that ZeRO wraps."""
-        inner = self.entries.get("base_optimizer_state", self.entries.get("optimizer_state_dict"))
+        """The states and the parameter groups of the wrapped optimizer."""
+        inner = self.wrapped
         if isinstance(inner, list):  # An elastic checkpoint.
             return inner, []
         return list(_dict(_dict(inner).get("state")).values()), _listed(_dict(inner).get("param_groups"))
@@ -215,6 +222,8 @@ def _shapes(file: File, value: Value) -> dict[str, Shape]:
 class ZeroCheckpoint(Checkpoint):
     """A checkpoint with the evidence by which `check` tells whether the ranks belong together."""
 
+    tag_folders: Sequence[Folder] = ()
+    """The folder of its files, one per node. Rank 0's comes first."""
     stage: int = 0
     ranks_by_stage: list[list[OptimizerStates]] = field(default_factory=list)
     """The optimizer records of each pipeline stage. Without a pipeline there is one stage."""

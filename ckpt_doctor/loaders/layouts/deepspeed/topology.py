@@ -4,6 +4,7 @@ from collections import Counter
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, refusal
+from ckpt_doctor.core.help import SAME_SAVE
 from ckpt_doctor.core.text import counted
 from ckpt_doctor.core.values.numbers import as_count
 from ckpt_doctor.loaders.formats.file import File
@@ -34,8 +35,8 @@ class Topology:
         self.model = self.models[0]
         self.stage = self._stage()
         self.is_zenflow = self.stage > 0 and self.model.setting("zero_optimization", "zenflow") is not None
-        self._mics_shard_size = self.model.mics_shard_size if self.stage == 3 else None
-        self.world_size = self._mics_shard_size or self.model.world_size("dp_world_size")
+        self.mics_shard_size = self.model.mics_shard_size if self.stage == 3 else None
+        self.world_size = self.mics_shard_size or self.model.world_size("dp_world_size")
         """The number of ranks that share the weights. Under MiCS, further ranks are replicas and save nothing."""
         self._mp_ranks = max(self.model.world_size("mp_world_size") or 1, 1 + max([*tag.models, *tag.optimizers]))
         self.is_tensor_parallel = self._has_slices()
@@ -75,7 +76,7 @@ class Topology:
             traits.append("MoE")
         if self.tag.sequence_parallel_size > 1:
             traits.append("Ulysses")
-        if self._mics_shard_size:
+        if self.mics_shard_size:
             traits.append("MiCS")
         if self.is_zenflow:
             traits.append("ZenFlow")
@@ -111,14 +112,15 @@ class Topology:
             raise refusal(Code.UNSUPPORTED_LAYOUT, tag.path, message, help)
         if absent := self._absent_model_files():
             raise CheckpointError(tag.missing(absent, "the names and shapes of a pipeline stage"))
-        self._require_one_step()
+        self.require_one_step()
 
-    def _require_one_step(self) -> None:
+    def require_one_step(self) -> None:
+        """Raise unless the model files of all model-parallel ranks are from one step."""
         step = self.model.count("global_steps")
         for other in self.models:
             if other.count("global_steps") != step:
                 message = f"it is from step {other.count('global_steps')}, and stage 0 from {step}"
-                raise refusal(Code.MIXED_SHARDS, other.file.path, message, "replace it with the file of the same save")
+                raise refusal(Code.MIXED_SHARDS, other.file.path, message, SAME_SAVE)
 
 
 def _require_one_run(tag: Tag) -> None:
