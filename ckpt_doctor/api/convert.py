@@ -1,5 +1,6 @@
 """`convert`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -50,6 +51,8 @@ def convert(
     weights: str = "auto",
     tied: str = "copy",
     with_state: bool = False,
+    restore_objects: bool = False,
+    merge_into: PathLike | None = None,
     torch: str | None = None,
     allow_lossy: bool = False,
     dry_run: bool = False,
@@ -68,6 +71,8 @@ def convert(
     """
     if jobs is not None and jobs < 1:
         raise misuse("--jobs", f"it is {jobs}", "give 1 or more")
+    if merge_into is not None and to == "safetensors":
+        to = "hf"
     options = ConvertOptions(
         paths=as_paths(paths),
         to=to,
@@ -77,6 +82,8 @@ def convert(
         max_shard_size=parse_shard_size(max_shard_size),
         with_state=with_state,
         torch=torch,
+        restore_objects=restore_objects,
+        merge_into=None if merge_into is None else os.fspath(merge_into),
     )
     with applying(limits):
         plan = make_plan(options)

@@ -15,7 +15,7 @@ from ckpt_doctor.loaders.discovery.survey import PathLike
 from ckpt_doctor.loaders.layouts.checkpoint import WeightChoice
 
 Strings = str | Sequence[str]
-TARGETS = ("safetensors", "torch")
+TARGETS = ("safetensors", "torch", "hf", "lightning")
 _SIZE = re.compile(r"(?P<number>[0-9]{1,20}(?:\.[0-9]+)?) ?(?:(?P<unit>[KMGT])(?P<binary>I)?)?B?")
 
 
@@ -31,11 +31,19 @@ class ConvertOptions:
     max_shard_size: int | None
     with_state: bool
     torch: str | None
+    restore_objects: bool = False
+    merge_into: str | None = None
+    config: str | None = None
+    best: bool = False
 
     def __post_init__(self) -> None:
         _require_one_of("--to", self.to, TARGETS)
         if self.with_state and self.to != "safetensors":
             raise misuse("--with-state", "it writes safetensors and JSON", "use it with --to safetensors")
+        if self.merge_into is not None and self.to != "hf":
+            raise misuse("--merge-into", "it writes a folder for from_pretrained", f"leave out --to {self.to}")
+        if self.restore_objects and self.to != "torch":
+            raise misuse("--restore-objects", "only a torch file can hold objects", "use it with --to torch")
 
     @property
     def takes_everything(self) -> bool:

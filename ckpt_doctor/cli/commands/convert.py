@@ -8,11 +8,12 @@ from ckpt_doctor.api.convert import convert as run_convert
 from ckpt_doctor.cli import options
 from ckpt_doctor.cli.render.convert_text import print_summary
 from ckpt_doctor.cli.render.terminal import grouped, print_finding, print_json, progress_bar
+from ckpt_doctor.converters.options import TARGETS
 
 
 @click.command()
 @click.argument("paths", nargs=-1, type=options.PATH, metavar="[PATH]...")
-@click.option("--to", type=click.Choice(["safetensors", "torch"]), default="safetensors", help="The output's format.")
+@click.option("--to", type=click.Choice(TARGETS), default="safetensors", help="The output's format.")
 @click.option("-o", "--output", type=options.PATH, help="A folder, or one file if it ends in the format's suffix.")
 @click.option("--dtype", type=click.Choice(["keep", "fp32", "bf16", "fp16"]), default="keep", help="Cast the floats.")
 @click.option("--max-shard-size", metavar="SIZE", help="Write Hub shards of at most this size, such as 5GB.")
@@ -26,6 +27,8 @@ from ckpt_doctor.cli.render.terminal import grouped, print_finding, print_json, 
 @options.weights
 @click.option("--tied", type=click.Choice(["copy", "drop"]), default="copy", help="Write every tied name, or one.")
 @click.option("--with-state", is_flag=True, help="Also keep the optimizer, scheduler and the rest, under state/.")
+@click.option("--restore-objects", is_flag=True, help="Write a saved state's known objects back as they were.")
+@click.option("--merge-into", type=options.PATH, metavar="BASE", help="Add a LoRA adapter to its base model.")
 @options.torch
 @click.option("--allow-lossy", is_flag=True, help="Let values too large for --dtype become infinite.")
 @click.option("--dry-run", is_flag=True, help="Check and plan, but write nothing.")
