@@ -1,19 +1,21 @@
 """Turns placed tensors into tasks that read each file in order, in large requests."""
 
 from collections.abc import Iterable, Iterator
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from math import prod
 
-from ckpt_doctor.converters.stream.tasks import Copy, Stretch, Sweep, Task, Tile
+from ckpt_doctor.converters.stream.tasks import ComputedTile, Copy, Stretch, Sweep, Task, Tile
 from ckpt_doctor.converters.writers.base import Placement
 from ckpt_doctor.core.io.sources import Zeros
 from ckpt_doctor.core.io.storages import Storage
+from ckpt_doctor.core.tensors.computed import Computed
 from ckpt_doctor.core.tensors.geometry import as_runs, boxes_of, count_runs
 from ckpt_doctor.core.tensors.operations import crop
 from ckpt_doctor.core.tensors.recipes import Box, Run, Shape, Tensor
 
 TASK_BYTES = 16 << 20
 _TILE_BYTES = 6 << 20
+_COMPUTED_ITEMS = 1 << 21
 _WRITE_COST = 32
 """How much longer a tile's rows are kept as written than as stored: a small write costs more than a small read."""
 _STRETCHES_PER_TASK = 4096
@@ -23,7 +25,7 @@ _ROW_WORTH_COPYING = 1 << 18
 
 
 class Schedule:
-    """The work of filling the output files, sorted into plain copies by storage and tensors to rearrange."""
+    """The work of filling the output files, sorted into plain copies by storage and tensors to rearrange or compute."""
 
     def __init__(self, placements: Iterable[tuple[str, Placement]]) -> None:
         """Each placement comes with the path of its output file."""
@@ -31,7 +33,8 @@ class Schedule:
         self.unchecked = 0
         """Bytes that no CRC vouches for. Known once all tasks have been drawn."""
         self._copies: dict[Storage, list[Copy]] = {}
-        self._tiled: list[tuple[str, Placement]] = []
+        self._tiled: list[tuple[str, Placement, list[Tensor]]] = []
+        self._formula_inputs: set[Tensor] = set()
         self._tiled_bytes: dict[Storage, int] = {}
         self._tiled_names: dict[Storage, str] = {}
         for target, placement in placements:
@@ -40,19 +43,28 @@ class Schedule:
     def _add(self, target: str, placement: Placement) -> None:
         name, tensor, offset = placement
         self.total += tensor.nbytes
-        stored, dtype = tensor.stored, tensor.dtype
-        runs = _plain_copies(tensor)
-        if runs is None:
-            self._tiled.append((target, placement))
-            for box in boxes_of(tensor):
-                wanted = min(box.span, prod(box.shape)) * stored.size
-                self._tiled_bytes[box.storage] = self._tiled_bytes.get(box.storage, 0) + wanted
-                self._tiled_names[box.storage] = name
+        if isinstance(tensor, Computed) or (runs := _plain_copies(tensor)) is None:
+            self._add_tiled(target, placement)
             return
+        stored, dtype = tensor.stored, tensor.dtype
         for storage, first, length, start in runs:
             begin = first * stored.size
             copy = Copy(begin, begin + length * stored.size, target, offset + start * dtype.size, stored, dtype, name)
             self._copies.setdefault(storage, []).append(copy)
+
+    def _add_tiled(self, target: str, placement: Placement) -> None:
+        if isinstance(placement.tensor, Computed):
+            # Each input counts once, though all the experts that are cut from one fused weight read it.
+            inputs = [each for each in placement.tensor.formula.inputs if each not in self._formula_inputs]
+            self._formula_inputs.update(inputs)
+        else:
+            inputs = [placement.tensor]
+        self._tiled.append((target, placement, inputs))
+        for tensor in inputs:
+            for box in boxes_of(tensor):
+                wanted = min(box.span, prod(box.shape)) * tensor.stored.size
+                self._tiled_bytes[box.storage] = self._tiled_bytes.get(box.storage, 0) + wanted
+                self._tiled_names[box.storage] = placement.name
 
     @property
     def is_remote(self) -> bool:
@@ -72,13 +84,16 @@ class Schedule:
             for round_ in zip_longest(*sweeps[first : first + files_at_once]):
                 yield from (task for task in round_ if task is not None)
         swept = set(self._copies)
-        for target, placement in self._tiled:
+        for target, (name, tensor, offset), inputs in self._tiled:
             # Reading a storage in order for its CRC also brings it into the page cache for the tiles.
-            for box in boxes_of(placement.tensor):
+            for box in chain.from_iterable(map(boxes_of, inputs)):
                 if box.storage not in swept:
                     swept.add(box.storage)
                     yield from self._sweeps([box.storage])
-            yield from _tiles(target, placement)
+            if isinstance(tensor, Computed):
+                yield from _computed_tiles(tensor, target, offset, name)
+            else:
+                yield from _tiles(tensor, target, offset, name)
 
     def _sweeps(self, storages: list[Storage]) -> Iterator[Sweep]:
         """Batch the stretches of one source's storages."""
@@ -150,10 +165,18 @@ def _spans(copies: list[Copy]) -> list[tuple[int, int]]:
     return spans
 
 
-def _tiles(target: str, placement: Placement) -> Iterator[Tile]:
+def _computed_tiles(tensor: Computed, target: str, offset: int, name: str) -> Iterator[ComputedTile]:
+    if not tensor.numel:
+        return
+    rows = range(tensor.numel // tensor.formula.row_length)
+    step = max(1, _COMPUTED_ITEMS // tensor.formula.row_length)
+    for first in rows[::step]:
+        yield ComputedTile(tensor, rows[first : first + step], target, offset, name)
+
+
+def _tiles(tensor: Tensor, target: str, offset: int, name: str) -> Iterator[Tile]:
     from ckpt_doctor.core.tensors.reading import regions
 
-    name, tensor, offset = placement
     for region in regions(tensor.shape, _tile_shape(tensor, boxes_of(tensor)[0])):
         part = crop(tensor, region)
         yield Tile(part, region, tensor.shape, target, offset, name)

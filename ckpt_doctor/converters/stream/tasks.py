@@ -11,7 +11,8 @@ from zlib_ng.zlib_ng import crc32
 
 from ckpt_doctor.core.io.sources import ReadAhead, Reader, Zeros
 from ckpt_doctor.core.io.storages import BLOCK, Storage
-from ckpt_doctor.core.tensors.dtypes import DType
+from ckpt_doctor.core.tensors.computed import Computed
+from ckpt_doctor.core.tensors.dtypes import DTYPES, DType
 from ckpt_doctor.core.tensors.recipes import Region, Shape, Tensor, row_major
 
 ZIP_HEADER_ROOM = 1024
@@ -144,8 +145,7 @@ class Tile(Task):
 
     @property
     def input_path(self) -> str:
-        sources = (piece.storage.source for piece in self.part.pieces)
-        return next((source.path for source in sources if not isinstance(source, Zeros)), Zeros.path)
+        return _path_of(self.part)
 
     def only_for(self, target: str) -> "Tile":
         return self
@@ -173,6 +173,45 @@ class Tile(Task):
             steps = [index * stride * self.part.dtype.size for index in indices]
             offsets = [offset + step for offset in offsets for step in steps]
         return offsets
+
+
+@dataclass
+class ComputedTile(Task):
+    """Computes some rows of a tensor, and rounds them. `offset` is that of the whole tensor."""
+
+    tensor: Computed
+    rows: range
+    target: str
+    offset: int
+    name: str
+
+    @property
+    def targets(self) -> list[str]:
+        return [self.target]
+
+    @property
+    def input_path(self) -> str:
+        return _path_of(self.tensor.formula.inputs[0])
+
+    def only_for(self, target: str) -> "ComputedTile":
+        return self
+
+    def crcs_to_check(self, done: Done) -> list[tuple[Stretch, int]]:
+        return []  # A sweep checks the storages of its inputs.
+
+    def _write(self, writer: "_Writer", done: Done) -> None:
+        formula, dtype = self.tensor.formula, self.tensor.dtype
+        offset = self.offset + self.rows.start * formula.row_length * dtype.size
+        for block in formula.blocks(self.rows):
+            exact = DTYPES[block.dtype.name]
+            data = _cast_bytes(block.reshape(-1).view(exact.opaque), exact, dtype, self.name, done)
+            writer.write(self.target, offset, data)
+            offset += len(data)
+
+
+def _path_of(tensor: Tensor) -> str:
+    sources = (piece.storage.source for piece in tensor.pieces)
+    return next((source.path for source in sources if not isinstance(source, Zeros)), Zeros.path)
 
 
 def _copy_stretch(stretch: Stretch, reader: Reader, writer: "_Writer", done: Done) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.io.storages import Storage
+from ckpt_doctor.core.tensors.computed import Computed
 from ckpt_doctor.core.tensors.dtypes import UINT8
 from ckpt_doctor.core.tensors.recipes import Tensor
 
@@ -16,7 +17,7 @@ class Placement(NamedTuple):
     """A tensor's values go, row-major and little-endian, to `offset` of the file. `name` is for messages."""
 
     name: str
-    tensor: Tensor
+    tensor: Tensor | Computed
     offset: int
 
 

@@ -1,12 +1,13 @@
 """One safetensors file."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ckpt_doctor.converters.writers.base import OutputFile, Placement
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
+from ckpt_doctor.core.tensors.computed import Computed
 from ckpt_doctor.core.tensors.dtypes import BY_SAFETENSORS_CODE, FLOAT4_PAIR
 from ckpt_doctor.core.tensors.recipes import Tensor
 
@@ -21,7 +22,12 @@ class SafetensorsFile(OutputFile):
     """
 
     def __init__(
-        self, name: str, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None, *, adds_format: bool = True
+        self,
+        name: str,
+        tensors: Mapping[str, Tensor | Computed],
+        metadata: dict[str, str] | None = None,
+        *,
+        adds_format: bool = True,
     ) -> None:
         self.name = name
         # Widest first keeps each aligned. Otherwise the order stays, so reads and writes both ascend.

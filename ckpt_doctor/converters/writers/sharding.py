@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from ckpt_doctor.converters.writers.base import OutputFile, SmallFile
+from ckpt_doctor.core.tensors.computed import Computed
 from ckpt_doctor.core.tensors.recipes import AnyTensor
 
-AnyKind = TypeVar("AnyKind", bound=AnyTensor)
+AnyKind = TypeVar("AnyKind", bound=AnyTensor | Computed)
 
 
 def sharded(
@@ -22,7 +23,7 @@ def sharded(
     return [*files, index_file(f"{name}.index.json", shards)]
 
 
-def index_file(name: str, shards: Mapping[str, Mapping[str, AnyTensor]]) -> SmallFile:
+def index_file(name: str, shards: Mapping[str, Mapping[str, AnyTensor | Computed]]) -> SmallFile:
     """The index of shards, given the tensors in each by file name."""
     total = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
     weight_map = {key: file for file, shard in shards.items() for key in shard}
