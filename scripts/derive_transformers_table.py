@@ -1,0 +1,232 @@
+"""Derives the table behind `convert --to hf` from the installed transformers.
+
+    python scripts/derive_transformers_table.py           # rewrites the table
+    python scripts/derive_transformers_table.py --check   # fails if the table differs
+
+Every model class is built once on the meta device, to see which models it contains. That takes a few minutes.
+"""
+
+import argparse
+import json
+import os
+import re
+import sys
+import warnings
+from pathlib import Path
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # Some default configs name a backbone on the Hub.
+
+import torch
+import transformers
+from transformers import conversion_mapping
+from transformers import core_model_loading as loading
+from transformers.models.auto import modeling_auto
+
+TABLE = Path(__file__).resolve().parent.parent / "ckpt_doctor/frameworks/translation/transformers.json"
+TASKS = ("", "FOR_CAUSAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_IMAGE_TEXT_TO_TEXT_", "FOR_BACKBONE_")
+"""The Auto classes with which one model builds another, and with which a config without a class is opened."""
+DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth", "encoder_layers", "decoder_layers")
+PAIRED = {
+    "EncoderDecoderConfig": {"encoder": "bert", "decoder": "bert"},
+    "VisionEncoderDecoderConfig": {"encoder": "vit", "decoder": "bert"},
+    "SpeechEncoderDecoderConfig": {"encoder": "wav2vec2", "decoder": "bert"},
+    "VisionTextDualEncoderConfig": {"vision_config": "vit", "text_config": "bert"},
+}
+"""Configs that have no default, with a model type for each of their parts."""
+
+
+def derive_rules():
+    """Each family's rules, from the live names to the saved ones, in the order in which loading applies them."""
+    families = conversion_mapping._build_checkpoint_conversion_mapping()
+    del families["legacy"]  # Saving does not undo these.
+    table, first_with = {}, {}
+    for family, transforms in sorted(families.items()):
+        # Saving does not undo a LayerPairCollapse either.
+        rules = [rule_of(each) for each in transforms if not isinstance(each, loading.LayerPairCollapse)]
+        first = first_with.setdefault(json.dumps(rules), family)
+        table[family] = rules if first == family else first
+    return table
+
+
+def rule_of(transform):
+    saving = transform.reverse_transform()
+    rule = {"save": direction_of(saving), "load": direction_of(transform)}
+    if isinstance(transform, loading.WeightConverter):
+        rule["steps"] = [step for operation in saving.operations for step in steps_of(operation)]
+        if any(isinstance(operation, loading.Inkling2LoopDequantizeExperts) for operation in saving.operations):
+            rule["save"][1] = rule["save"][1][:1]  # The scales that loading may take are never written.
+    elif isinstance(transform, loading.Inkling2IndexOffsetWeightRename):
+        rule["offset"] = saving.offset
+    elif isinstance(transform, loading.PrefixChange):
+        rule["only_if_loaded"] = True
+    elif type(transform) not in (loading.WeightRenaming, loading.GroupWeightRename):
+        raise SystemExit(f"teach this script the new kind of rule {type(transform).__name__}")
+    return rule
+
+
+def direction_of(transform):
+    """The patterns that a transform looks for, as it compiles them, and the texts that it puts in their place."""
+    patterns = [pattern.replace("*.", r".*\.") for pattern in transform.source_patterns]
+    patterns = [pattern + r"(?!\w)" if re.search("[a-zA-Z0-9]$", pattern) else pattern for pattern in patterns]
+    texts = list(transform.target_patterns)
+    if not isinstance(transform, (loading.WeightConverter, loading.GroupWeightRename)):
+        texts = texts[:1] * len(patterns)
+    return [patterns, texts]
+
+
+def steps_of(operation):
+    """An operation of transformers as steps of ckpt_doctor/frameworks/translation/steps.py."""
+    match type(operation).__name__:
+        case "Chunk" if operation.num_shards_attribute:
+            return [{"step": "shard", "axis": operation.dim, "count": operation.num_shards_attribute}]
+        case "Chunk":
+            return [{"step": "split", "axis": operation.dim}]
+        case "Concatenate":
+            return [{"step": "join", "axis": operation.dim}]
+        case "SplitModulelist":
+            return [{"step": "unstack", "axis": operation.dim}]
+        case "ErnieSplitAndDecoupleTextVisionExperts":
+            return [{"step": "split", "axis": operation.concat_dim}, {"step": "unstack", "axis": operation.stack_dim}]
+        case "Transpose" if not operation.check_dims:
+            return [{"step": "transpose", "axes": [operation.dim0, operation.dim1]}]
+        case "Transpose" | "Inkling2LoopDequantizeExperts":
+            return [{"step": "keep"}]
+        case "Interleave" if operation.inverse:
+            return [{"step": "interleave", "axis": operation.dim}]
+        case "PermuteForRope" if operation.inverse:
+            step = {"step": "interleave_heads", "part": operation.subconfig_key, "only": operation.permute_layer_names}
+            return [step]
+        case "Inkling2UnpadVocab":
+            return [{"step": "pad", "rows": "vocab_size"}]
+        case "Inkling2LoopMergeMessageQueries":
+            return [{"step": "pick", "columns": [[0, 3], [1, 2]]}]
+    raise SystemExit(f"teach this script the new operation {operation!r}")
+
+
+def derive_tasks():
+    """For each task, the class that its Auto class builds for a model type."""
+    tasks = {}
+    for task in TASKS:
+        names = getattr(modeling_auto, f"MODEL_{task}MAPPING_NAMES")
+        key = task.removeprefix("FOR_").rstrip("_").lower() or "base"
+        tasks[key] = {kind: name if isinstance(name, str) else name[0] for kind, name in sorted(names.items())}
+    return tasks
+
+
+def model_classes():
+    for name, module in sorted(transformers._class_to_module.items()):
+        if ".modeling_" in module and ".auto." not in module and not name.endswith("PreTrainedModel"):
+            try:
+                kind = getattr(transformers, name)
+                if issubclass(kind, transformers.PreTrainedModel):
+                    yield kind
+            except (ImportError, TypeError):
+                continue  # It needs a package that is not installed, or is no class.
+
+
+def build(kind):
+    """A model of this class without values, or None if its default config does not make one."""
+    for is_shallow in (True, False):
+        try:
+            parts = PAIRED.get(kind.config_class.__name__, {})
+            parts = {key: transformers.AutoConfig.for_model(each).to_dict() for key, each in parts.items()}
+            config = kind.config_class(**parts)
+            if is_shallow:
+                config = kind.config_class.from_dict(shallow(config.to_dict()))
+            with torch.device("meta"):
+                return kind(config)
+        except Exception:
+            continue
+    return None
+
+
+def shallow(config):
+    """The config with two layers, which is quicker to build."""
+    layers = config.get("num_hidden_layers")
+    result = {}
+    for field, value in config.items():
+        if isinstance(value, dict):
+            value = shallow(value)
+        elif field in DEPTHS and type(value) is int:
+            value = min(value, 2)
+        elif isinstance(value, list) and len(value) == layers and layers > 4:
+            value = [value[0], value[-1]]
+        result[field] = value
+    return result
+
+
+def describe(model):
+    """The table's entry for a model's class. What is empty or false is left out."""
+    entry = {
+        "type": model.config.model_type,
+        "prefix": model.base_model_prefix,
+        "parts": [[path, type(part).__name__, config_key(model, part)] for path, part in parts_of(model)],
+        "ties": model._tied_weights_keys,
+        "tied_by_default": bool(getattr(model.config, "tie_word_embeddings", False)),
+        "unsaved": sorted(type(model)._keys_to_ignore_on_save or ()),
+    }
+    return {key: value for key, value in entry.items() if value}
+
+
+def parts_of(module, prefix=""):
+    """The models directly inside a model, by their paths."""
+    for name, child in module.named_children():
+        if isinstance(child, transformers.PreTrainedModel):
+            yield prefix + name, child
+        else:
+            yield from parts_of(child, f"{prefix}{name}.")
+
+
+def config_key(model, part):
+    """Where in a model's config that of its part lies. Empty if they share one, and None if it is made up."""
+    if type(part.config) is type(model.config):
+        return ""
+    configs = {key: getattr(model.config, key, None) for key in model.config.sub_configs}
+    same = [key for key, config in configs.items() if config is part.config]
+    alike = [key for key, config in configs.items() if type(config) is type(part.config)]
+    return next(iter(same + alike), None)
+
+
+def derive_classes(models):
+    classes, inner = {}, {}
+    for model in models:
+        classes[type(model).__name__] = describe(model)
+        for part in model.modules():
+            if isinstance(part, transformers.PreTrainedModel) and type(part).__name__ not in inner:
+                inner[type(part).__name__] = describe(part)
+    return dict(sorted((inner | classes).items()))
+
+
+def derive(models):
+    return {
+        "release": transformers.__version__,
+        "rules": derive_rules(),
+        "tasks": derive_tasks(),
+        "classes": derive_classes(models),
+    }
+
+
+def as_text(table):
+    """JSON with one entry a line, so that a new release makes a readable diff."""
+    sections = [f'"release": "{table["release"]}"']
+    for section in ("rules", "tasks", "classes"):
+        lines = (f"{json.dumps(key)}:{json.dumps(each, separators=(',', ':'))}" for key, each in table[section].items())
+        sections.append(f'"{section}": {{\n' + ",\n".join(lines) + "\n}")
+    return "{\n" + ",\n".join(sections) + "\n}\n"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--check", action="store_true", help="compare, and write nothing")
+    is_check = parser.parse_args().check
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    text = as_text(derive(model for model in map(build, model_classes()) if model is not None))
+    if not is_check:
+        TABLE.write_text(text)
+    elif text != TABLE.read_text():
+        sys.exit(f"{TABLE.name} differs from transformers {transformers.__version__}: run this script without --check")
+
+
+if __name__ == "__main__":
+    main()
