@@ -19,9 +19,10 @@ from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.contents import joined_root, whole_root, whole_state
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.registry import DCP, layout_of
+from ckpt_doctor.loaders.discovery.steps import step_name
 from ckpt_doctor.loaders.discovery.survey import Candidate
-from ckpt_doctor.loaders.discovery.tags import LATEST
-from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.discovery.tags import LATEST, is_tag
+from ckpt_doctor.loaders.formats.detection import HEAD_SIZE, FileCache, starts_like_a_checkpoint
 from ckpt_doctor.loaders.formats.file import File, FileFormat, size_of
 from ckpt_doctor.loaders.formats.json_files import read_small
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
@@ -29,7 +30,13 @@ from ckpt_doctor.loaders.saved_state.reader import FORMAT, FORMAT_VERSION, MANIF
 
 _CONFIG = "config.json"
 """The output's copy names the dtype of the output's weights, which need not be the original's."""
-_RESTORED_FORMATS = (FileFormat.TORCH_ZIP, FileFormat.TORCH_LEGACY, FileFormat.TORCH_TAR, FileFormat.SAFETENSORS)
+_KEPT_FORMATS = (
+    FileFormat.TORCH_ZIP,
+    FileFormat.TORCH_LEGACY,
+    FileFormat.TORCH_TAR,
+    FileFormat.PICKLE,
+    FileFormat.SAFETENSORS,
+)
 _FSDP_MODEL = re.compile(r"pytorch_model_fsdp(?:_.*|\.bin)?")
 _BESIDE_THE_WEIGHTS = (names.STATE_FILE, names.MODEL_FILE, names.HUB_SHARD, names.HUB_INDEX, _FSDP_MODEL)
 
@@ -107,7 +114,7 @@ class _Originals:
             if is_own or (_is_beside_the_weights(name) and not names.is_ignored_folder(name)):
                 self._take_subfolder(name, child, is_own)
             elif not names.is_ignored_folder(name):
-                self.passed_over.append(f"{name}/")
+                self._take_unknown_folder(name, child)
 
     def _holds_own_files(self, folder: Folder) -> bool:
         try:
@@ -145,14 +152,29 @@ class _Originals:
         self.roots[kept_as], self.kinds[kept_as] = root, {"format": "torch"}
         self.remarks.append(f"the distributed checkpoint {name} is kept whole, not rank by rank, as {kept_as}")
 
+    def _take_unknown_folder(self, name: str, folder: Folder) -> None:
+        """Keep the checkpoint files in a subfolder such as ema/, and else only name it."""
+        files = dict(_listed(folder)) if self._whole_folder and _may_belong_to_the_save(name, folder) else {}
+        if not any(map(self._is_worth_keeping, files.values())):
+            self.passed_over.append(f"{name}/")
+            return
+        for inner, source in files.items():
+            self._take_unknown(f"{name}/{inner}", source)
+        self.passed_over += [f"{name}/{inner}/" for inner in folder.folders if not names.is_ignored_folder(inner)]
+
     def _take_unknown(self, name: str, source: Source) -> None:
-        """Keep a file of unknown purpose if it is an intact torch or safetensors file, and else only name it."""
-        if self._whole_folder and names.CHECKPOINT_FILE.fullmatch(source.name) and name not in self.roots:
-            file = self._files.load(source)
-            if not file.errors and file.format in _RESTORED_FORMATS:
-                self._take(name, source)
-                return
-        self.passed_over.append(name)
+        """Keep a file of unknown purpose if it is an intact checkpoint file, and else only name it."""
+        if self._whole_folder and name not in self.roots and self._is_worth_keeping(source):
+            self._take(name, source)
+        else:
+            self.passed_over.append(name)
+
+    def _is_worth_keeping(self, source: Source) -> bool:
+        """Whether a file is an intact torch file, pickle or safetensors file, whatever its name."""
+        if not (names.CHECKPOINT_FILE.fullmatch(source.name) or _looks_like_a_checkpoint(source)):
+            return False
+        file = self._files.load(source)
+        return not file.errors and file.format in _KEPT_FORMATS
 
     def _take(self, name: str, source: Source) -> None:
         """Keep a file. Raises `CheckpointError` if it is damaged."""
@@ -167,6 +189,25 @@ class _Originals:
                 self.kinds[name] = {"format": "safetensors", "metadata": file.metadata}
             elif file.format == FileFormat.TORCHSCRIPT:
                 self.remarks.append(f"{name} is TorchScript: its data is kept, and its code is not")
+            elif file.format == FileFormat.PICKLE:
+                self.remarks.append(f"{name} is a plain pickle: its data is kept, and comes back as a torch file")
+
+
+def _may_belong_to_the_save(name: str, folder: Folder) -> bool:
+    """Whether a subfolder can be listed, and is neither another save of the run nor an earlier output of ours."""
+    try:
+        return not (step_name(name) or is_tag(folder) or STATE in folder.folders)
+    except CheckpointError:
+        return False
+
+
+def _looks_like_a_checkpoint(source: Source) -> bool:
+    if names.PLAINLY_OTHER.fullmatch(source.name) or names.DCP_FILE.fullmatch(source.name):
+        return False
+    try:
+        return starts_like_a_checkpoint(source.read(0, min(HEAD_SIZE, source.size)))
+    except CheckpointError:
+        return False  # It is named as left out.
 
 
 def _listed(folder: Folder) -> Iterator[tuple[str, Source]]:

@@ -1,5 +1,6 @@
 import argparse
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -201,6 +202,22 @@ def test_every_file_of_the_folder_is_kept_or_named(tmp_path):
 
     assert load(tmp_path / "out")["ema.pt"] == {"decay": 0.9}
     assert sorted(result.left_out) == ["cut.pt", "global_step4/plan.yaml", "logs/", "notes.txt"]
+
+
+def test_a_checkpoint_file_is_kept_whatever_its_name_or_subfolder(tmp_path):
+    source = copy_of("hf-plain-llama", tmp_path)
+    for name in ("ema.bin", "data_state"):
+        torch.save({"decay": 0.9}, source / name)
+    (source / "extra.pkl").write_bytes(pickle.dumps({"decay": 0.9}))
+    (source / "ema").mkdir()
+    save_file({"weight": torch.ones(2)}, source / "ema" / "model.safetensors")
+
+    result = convert(source, with_state=True, output=tmp_path / "out")
+
+    state = load(tmp_path / "out")
+    assert [state[name] for name in ("ema.bin", "data_state", "extra.pkl")] == [{"decay": 0.9}] * 3
+    assert state["ema/model.safetensors"]["weight"].tolist() == [1, 1]
+    assert result.left_out == []
 
 
 def test_restoring_never_writes_over_the_archive(tmp_path):
