@@ -1,16 +1,11 @@
 """A checkpoint goes to safetensors plus JSON and back, and the real Trainer trains on from it."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 from ckpt_doctor import convert
 from tests.support.live_weights import assert_same_weights
 from tests.support.real_torch import loads
 from tests.support.trainer_runs import train
-
-DOCS = Path(__file__).parents[2] / "docs" / "state-format.md"
 
 
 @pytest.mark.parametrize("layout", [{}, {"ranks": 2, "zero": 2}, {"ranks": 2, "zero": 3}], ids=str)
@@ -19,12 +14,11 @@ def test_the_run_ends_as_if_it_had_never_stopped(tmp_path, layout):
     checkpoint = tmp_path / "resumed" / "checkpoint-4"
 
     convert(tmp_path / "run" / "checkpoint-4", to="safetensors", with_state=True, output=tmp_path / "archive")
-    convert(tmp_path / "archive", to="torch", output=checkpoint)
+    needs_objects = layout.get("zero") == 3
+    convert(tmp_path / "archive", to="torch", output=checkpoint, restore_objects=needs_objects)
 
     pickled = [path for path in checkpoint.rglob("*") if path.suffix in (".pt", ".pth", ".bin")]
-    assert len(pickled) >= 4 and all(map(loads, pickled))
-    if layout.get("zero") == 3:
-        exec(re.search(r"```python\n(import pathlib.*?)```", DOCS.read_text(), re.S)[1], {"checkpoint": checkpoint})
+    assert len(pickled) >= 4 and all(map(loads, pickled)) != needs_objects
     resumed = train(tmp_path / "resumed", resume=checkpoint, **layout)
     assert (resumed.first_step, resumed.losses) == (4, unbroken.losses)
     assert_same_weights(resumed.weights, unbroken.weights)

@@ -23,7 +23,7 @@ def plan_restore(conversion: Conversion) -> Plan:
     assert folder is not None and manifest is not None
     release, _, warnings = choose_release(options.torch)
     roots = decode_state(folder, manifest, conversion.files)
-    outputs, changes = restored_files(folder, manifest, roots, release)
+    outputs, changes = restored_files(folder, manifest, roots, release, restores_objects=options.restore_objects)
     destination = chosen(options.output, "torch") if options.output else folder_for_folder(folder, [folder], "torch")
     if destination.is_file:
         if len(outputs) != 1:

@@ -4,6 +4,7 @@ from ckpt_doctor.analyzer.safety.releases import Release
 from ckpt_doctor.converters.writers.base import CopiedFile, OutputFile, SmallFile
 from ckpt_doctor.converters.writers.safetensors import SafetensorsFile
 from ckpt_doctor.converters.writers.torch.file import TorchFile
+from ckpt_doctor.converters.writers.torch.objects import PickledTree
 from ckpt_doctor.core.findings import corrupt
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.tensors.recipes import Tensor
@@ -14,12 +15,12 @@ from ckpt_doctor.loaders.saved_state.reader import Manifest, is_weights_file
 
 _SCALER_MOVED = (
     "optimizer_state_dict.loss_scaler: renamed to loss_scaler_state, since DeepSpeed cannot use a dict in its place. "
-    "ZeRO-1 and 2 resume with a new scaler; ZeRO-3 needs the object put back first, as docs/state-format.md shows"
+    "ZeRO-1 and 2 resume with a new scaler; for ZeRO-3, or to keep fp16's loss scale, add --restore-objects"
 )
 
 
 def restored_files(
-    folder: Folder, manifest: Manifest, roots: dict[str, Value], release: Release
+    folder: Folder, manifest: Manifest, roots: dict[str, Value], release: Release, *, restores_objects: bool
 ) -> tuple[list[OutputFile], list[str]]:
     """Every file to write, and what had to change. `roots` is the decoded state, which is changed in place."""
     outputs: list[OutputFile] = [
@@ -32,10 +33,12 @@ def restored_files(
             tensors = _only_tensors(root, name, manifest.path)
             outputs.append(SafetensorsFile(name, tensors, metadata, adds_format=False))
             continue
-        moved = [_SCALER_MOVED] if _move_loss_scaler(root) else []
-        file = TorchFile(name, root, release, folder.path)
+        if restores_objects:
+            file, changes = _with_objects(name, root, folder.path)
+        else:
+            file, changes = _without_objects(name, root, release, folder.path)
         outputs.append(file)
-        for change in (*moved, *file.changes):
+        for change in changes:
             changed.setdefault(change, []).append(name)
     taken = {output.name for output in outputs}
     copies = [
@@ -43,6 +46,18 @@ def restored_files(
     ]
     changes = [f"{label}: {change}" for change, where in changed.items() for label in fold_numbers(where)]
     return [*copies, *outputs], changes
+
+
+def _with_objects(name: str, root: Value, path: str) -> tuple[OutputFile, list[str]]:
+    pickled = PickledTree(root, path)
+    reason = "became plain data, since only known classes that were used in a known way are written"
+    return pickled.file(name), [f"{what} {reason}" for what in pickled.reduced]
+
+
+def _without_objects(name: str, root: Value, release: Release, path: str) -> tuple[OutputFile, list[str]]:
+    moved = [_SCALER_MOVED] if _move_loss_scaler(root) else []
+    file = TorchFile(name, root, release, path)
+    return file, [*moved, *file.changes]
 
 
 def _is_copied(name: str) -> bool:
