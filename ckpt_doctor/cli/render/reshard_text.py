@@ -14,8 +14,9 @@ _MOST_SIZES = 8
 def print_summary(result: ReshardResult) -> None:
     say(f"{'Would write' if result.dry_run else 'Wrote'} {result.path}", bold=True)
     step = "" if result.step is None else f"step {result.step}, "
-    say(f"  {step}{_layout(result.stage, result.world_size)}, {human_bytes(result.bytes)}")
-    say(f"  from {result.source}, {_layout(result.saved_stage, result.saved_world_size)}")
+    old, new = _layout(result.saved_stage, result.saved_world_size), _layout(result.stage, result.world_size)
+    say(f"  {step}{human_bytes(result.bytes)}, {new} (was {old})")
+    say(f"  from {result.source}")
     if result.left_out:
         paragraph(f"left out: {listed(fold_numbers(result.left_out), 20)}", "  ", hanging="    ")
     for note in result.notes:

@@ -20,8 +20,10 @@ from ckpt_doctor.converters.writers.base import OutputFile, SmallFile
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, Severity, misuse, os_failure, refusal
 from ckpt_doctor.core.io.sources import Source, absolute
+from ckpt_doctor.core.tensors.dtypes import FLOAT32
 from ckpt_doctor.core.text import counted
 from ckpt_doctor.core.values.descent import collector_paused
+from ckpt_doctor.frameworks.loops.trainer import TRAINER
 from ckpt_doctor.frameworks.trainer.folder import RNG_FILE, SCHEDULER
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.tags import LATEST
@@ -98,7 +100,7 @@ def _plan(options: ReshardOptions) -> Resharding:
         outputs=outputs,
         order=_commit_order(outputs, tag),
         left_out=list(dict.fromkeys(beside.left_out)),
-        remarks=[*run.checkpoint.remarks, *beside.remarks, *_assumptions(run, stage)],
+        remarks=[*run.checkpoint.remarks, *beside.remarks, *_assumptions(run, beside, stage)],
         findings=[*_findings(run, beside, stage), *beside.findings],
     )
     loop = beside.loop.name if beside.loop else "deepspeed"
@@ -142,10 +144,15 @@ def _findings(run: SavedRun, beside: Beside, stage: int) -> list[Finding]:
     return [each for each in findings if each.code not in needless and each.severity is not Severity.ERROR]
 
 
-def _assumptions(run: SavedRun, stage: int) -> list[str]:
+def _assumptions(run: SavedRun, beside: Beside, stage: int) -> list[str]:
     remarks = []
     if stage == 3 and not run.config.is_known:
         remarks.append("the save has only the path of its config, so sub_group_size was taken to be the default, 1e9")
+    if stage == 3 and run.stage < 3 and run.training_dtype != FLOAT32 and beside.loop is TRAINER:
+        remarks.append(
+            'if the model keeps some modules in fp32, as gpt-oss does, set "keep_in_fp32_modules": [] under '
+            '"data_types". Else stage 3 sorts them into sub-groups that this save does not have'
+        )
     if stage == 3 and run.stage == 1:
         remarks.append("stage 3 loads an untrained parameter only if it is frozen, with requires_grad=False")
     return remarks
@@ -160,6 +167,9 @@ def _config_edits(run: SavedRun, stage: int) -> list[str]:
     edits = [f'set "stage": {stage} under "{ZERO}" in the DeepSpeed config']
     if stage < 3 and run.config.offloads("param"):
         edits.append('take out "offload_param", which only stage 3 has')
+    kept_in_fp32 = run.config.get("data_types", "keep_in_fp32_modules")
+    if stage < 3 and isinstance(kept_in_fp32, list) and kept_in_fp32:
+        edits.append('take the parameters out of "keep_in_fp32_modules", since only stage 3 can keep them in fp32')
     return edits
 
 
@@ -172,8 +182,9 @@ def _find_stale(tag: str, folder: Path) -> Stale:
     """An earlier save in the output folder. Its further ranks or its weights would mix with the new ones."""
     present = os.listdir(folder)
     stale = [name for name in reversed(_ENTRY_POINTS) if name in present]
+    if stale:  # Weights in a folder that is no save are not ours to remove.
+        stale += [name for name in present if names.MODEL_FILE.fullmatch(names.unsharded_name(name) or name)]
     stale += [name for name in present if _STATE_OF_A_SAVE.fullmatch(name)]
-    stale += [name for name in present if names.MODEL_FILE.fullmatch(names.unsharded_name(name) or name)]
     if (folder / tag).is_dir():
         stale += [f"{tag}/{path.name}" for path in sorted((folder / tag).iterdir()) if not path.is_dir()]
     return Stale(before=stale)

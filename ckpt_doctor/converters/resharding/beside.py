@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 from ckpt_doctor.converters.resharding.config import cannot_reshard
@@ -12,7 +12,7 @@ from ckpt_doctor.converters.writers.base import CopiedFile, OutputFile
 from ckpt_doctor.converters.writers.torch.copy import checked_copy
 from ckpt_doctor.converters.writers.torch.objects import PickledTree
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import CheckpointError, Finding, warning
+from ckpt_doctor.core.findings import CheckpointError, Finding, Severity, warning
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.text import fold_numbers, listed
@@ -26,7 +26,6 @@ from ckpt_doctor.loaders.contents import whole_root
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.tags import LATEST, is_tag, read_latest
 from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.formats.file import FileFormat
 from ckpt_doctor.loaders.trainer.state import load_trainer_state
 
 RANDOM_STATES = re.compile(r"random_states_([0-9]{1,6})\.pkl")
@@ -59,13 +58,16 @@ class Beside:
         return whole_root(self.files.load(self.sources[name]))
 
     def copy(self, name: str, source: Source) -> OutputFile:
-        """A copy of a file. One of torch's must be intact, and its CRCs are checked on the way."""
+        """A copy of a file, with its CRCs checked on the way. Damage stops it only where the resume would meet it."""
         if not names.CHECKPOINT_FILE.fullmatch(source.name):
             return CopiedFile(name, source)
         file = self.files.load(source)
-        if file.format != FileFormat.UNKNOWN or names.STATE_FILE.fullmatch(source.name):
+        if names.STATE_FILE.fullmatch(source.name) and source.name != names.TRAINING_ARGS:
             file.require_intact()
-        return checked_copy(name, file)
+        if not file.errors:
+            return checked_copy(name, file)
+        self.findings.append(replace(file.errors[0], severity=Severity.WARNING))
+        return CopiedFile(name, source)
 
     def outputs(self, world_size: int, *, without: Iterable[str] = ()) -> list[OutputFile]:
         """The files for a run on `world_size` GPUs, but for those that the caller writes or drops."""
@@ -155,6 +157,10 @@ def read_beside(run: SavedRun, files: FileCache, output: str) -> Beside:
             else:
                 beside.sources |= _files_under(child, f"{name}/")
     beside.warn_of_rank_files(beside.sources)
+    if models := [name for name in beside.left_out if names.MODEL_TAG.fullmatch(name.rstrip("/"))]:
+        message = f"accelerate also loads {listed(models)}, which the output lacks"
+        help = "run the command again for each, with its --tag, the same -o and --force"
+        beside.findings.append(warning(Code.MISSING_RESUME_STATE, beside.folder.path, message, help))
     if beside.loop is not None:
         _require_resumable(beside, beside.loop, beside.folder)
     return beside

@@ -1,8 +1,6 @@
 """What the run's DeepSpeed config says about the layout of its files."""
 
-import re
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, refusal
@@ -15,7 +13,6 @@ ZERO = "zero_optimization"
 KEEP_THE_STAGE = Help("leave out --stage, and resume at the saved stage")
 _DEFAULT_SUB_GROUP_SIZE = 1_000_000_000
 _SPELLINGS_OF_TRUE = ("1", "on", "t", "true", "y", "yes")
-_PLAIN_PATTERN = re.compile(r"[\w.*-]{1,200}")
 
 
 def cannot_reshard(path: str, reason: str, help: str = "") -> CheckpointError:
@@ -70,16 +67,6 @@ class Config:
         """Whether DeepSpeed would use `BF16_Optimizer` in place of ZeRO's own at this stage."""
         sums_in_fp32 = self.get("data_types", "grad_accum_dtype") in ("fp32", "float32", "float", "torch.float32")
         return stage == 1 and self.training_dtype == BFLOAT16 and sums_in_fp32 and not self.offloads("optimizer")
-
-    def keeps_in_fp32(self, name: str, path: str) -> bool:
-        """Whether stage 3 would hold a parameter in fp32 because the config lists it."""
-        patterns = self.get("data_types", "keep_in_fp32_modules")
-        if not isinstance(patterns, list) or self.offloads("param"):
-            return False
-        if not all(isinstance(pattern, str) and _PLAIN_PATTERN.fullmatch(pattern) for pattern in patterns):
-            reason = "keep_in_fp32_modules has a regular expression, so the sub-groups of stage 3 cannot be told"
-            raise cannot_reshard(path, reason, KEEP_THE_STAGE)
-        return any(fnmatchcase(name, f"*{pattern.replace('.', '?')}*") for pattern in patterns)
 
     def changed(self, stage: int, settings: dict[str, int | None]) -> Value:
         """The config of the resumed run. A setting of None is taken out."""

@@ -6,7 +6,7 @@ from ckpt_doctor.converters.resharding.config import KEEP_THE_STAGE, cannot_resh
 from ckpt_doctor.converters.resharding.groups import Group, Parameter
 from ckpt_doctor.converters.resharding.saved_run import ModelPart, SavedRun
 from ckpt_doctor.core.findings import corrupt
-from ckpt_doctor.core.tensors.dtypes import FLOAT32, DType
+from ckpt_doctor.core.tensors.dtypes import DType
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.text import fold_numbers, listed
 from ckpt_doctor.core.values.tree import Ordered, Value
@@ -34,13 +34,7 @@ class Module:
         """The dtype in which stage 3 holds each trained and frozen parameter."""
         dtypes = dict.fromkeys(self.trained, self.run.training_dtype)
         dtypes |= {name: tensor.dtype for name, tensor in (self.frozen or {}).items()}
-        for alias, name in self.owners.items():
-            dtypes[name] = self.saved[alias].dtype
-        if self.run.stage < 3:
-            for alias, name in self.owners.items():
-                if dtypes[name].is_float and self.run.config.keeps_in_fp32(alias, self.run.path):
-                    dtypes[name] = FLOAT32
-        return dtypes
+        return dtypes | {name: self.saved[alias].dtype for alias, name in self.owners.items()}
 
     def require_unsorted(self, groups: list[Group]) -> None:
         """Refuse to leave stage 3 where it has sorted a group by dtype, which loses the optimizer's order."""

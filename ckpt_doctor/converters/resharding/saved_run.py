@@ -152,6 +152,7 @@ def _no_zero(checkpoint: Checkpoint) -> CheckpointError:
 def _require_known_layout(checkpoint: ZeroCheckpoint, topology: Topology) -> None:
     tag, model = topology.tag, topology.model
     is_on_nvme = any("offloaded_tensors" in folder.folders for folder in checkpoint.tag_folders)
+    is_quantizing = Config(model.entries.get("ds_config")).is_on(ZERO, "zero_quantized_nontrainable_weights")
     obstacles = {
         "it was saved without ZeRO, so nothing in it is cut by rank": topology.stage == 0,
         "its optimizer was offloaded to NVMe, where the state has no names": is_on_nvme,
@@ -161,7 +162,7 @@ def _require_known_layout(checkpoint: ZeroCheckpoint, topology: Topology) -> Non
         "its files are named by the sequence-parallel rank of Ulysses": tag.sequence_parallel_size > 1,
         "it has experts as well as pipeline or tensor parallelism": tag.experts and len(topology.models) > 1,
         "it has experts under ZeRO-3": model.experts_per_layer and topology.stage == 3,
-        "its frozen weights are quantized": model.setting(ZERO, "zero_quantized_nontrainable_weights") is True,
+        "its frozen weights are quantized": bool(model.frozen) and is_quantizing,
     }
     for reason, applies in obstacles.items():
         if applies:

@@ -228,8 +228,7 @@ class _Stage3Files(_Files):
         model, ranks, frozen = self.part.model, self.target.replicas, self.module.frozen
         entries = self.model_entries([shapes_of(sub_group.parameters, model) for sub_group in sub_groups])
         entries["module"] = self.module.with_placeholders()
-        held_in = self.module.held_in()
-        whole = {name: tensor.cast(held_in[name]) for name, tensor in (frozen or {}).items()}
+        whole = frozen or {}
         stand_ins = {name: _stand_in(tensor, ranks) for name, tensor in whole.items()}
         if "frozen_param_shapes" in entries or whole:
             entries |= _frozen_entries(frozen, stand_ins)

@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from operator import attrgetter, mul, sub
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckpt_doctor.core.io.sources import Zeros
 from ckpt_doctor.core.io.storages import Storage
@@ -188,11 +188,14 @@ class Span(NamedTuple):
 
 
 class TransientRuns(LazyPieces):
-    """Runs that are found anew at each use. The millions of a large reshard would double its memory if kept."""
+    """Runs that are found anew at each use. The millions of a large reshard would double its memory if kept.
+
+    Only `splice` makes them, which lays them end to end and checks their length itself.
+    """
 
     @property
     def built(self) -> Sequence[Piece]:
-        return LazyPieces(self.shape, self._build).built
+        return self._build()
 
 
 def splice(like: Tensor, shape: Shape, find_spans: Callable[[], Iterable[Span]]) -> Tensor:
@@ -205,9 +208,15 @@ def splice(like: Tensor, shape: Shape, find_spans: Callable[[], Iterable[Span]])
         joined: list[Run] = []
         end = 0
         for tensor, start, stop in find_spans():
-            if start < stop:
-                joined += cut_runs(_runs_between(tensor, start, stop), start, stop, end)
-                end += stop - start
+            pieces: Sequence[Any] = tensor.pieces
+            index = bisect_right(pieces, start, key=_START) - 1
+            while start < stop:
+                storage, offset, length, first = pieces[index]
+                count = min(first + length, stop) - start
+                joined.append(Run(storage, offset + start - first, count, end))
+                index, start, end = index + 1, start + count, end + count
+        if end != prod(shape):
+            raise ValueError(f"a tensor of shape {list(shape)} has spans of {end:,} items in all")
         return joined
 
     return Tensor(like.dtype, shape, TransientRuns(shape, runs), like.stored)

@@ -21,6 +21,10 @@ _ZIP64_VERSION = 45
 _UTF8_NAMES = 0x800
 _JANUARY_1980 = 0x21
 _PADDING_FIELD = b"FB"
+_HEADER_SIZE = 34
+"""The fixed part of a member's header, with the tag and length of the padding field."""
+_ENTRY_SIZE = 46
+_END_RECORDS_SIZE = 98
 
 
 class _Member(NamedTuple):
@@ -28,11 +32,24 @@ class _Member(NamedTuple):
     content: bytes | Tensor
     size: int
     offset: int
-    data_offset: int = 0
+    data_offset: int
+
+    @classmethod
+    def at(cls, offset: int, name: bytes, content: bytes | Tensor) -> "_Member":
+        size = len(content) if isinstance(content, bytes) else content.nbytes
+        header_end = offset + _HEADER_SIZE + len(name) + len(_sizes_field(size))
+        return cls(name, content, size, offset, header_end + -header_end % _ALIGNMENT)
+
+    @property
+    def entry_size(self) -> int:
+        """The length of `directory_entry`, which need not be built to lay the file out."""
+        if self.size < _MOST and self.offset < _MOST:
+            return _ENTRY_SIZE + len(self.name)
+        return len(self.directory_entry(0))
 
     def local_header(self, crc: int) -> bytes:
-        extra = _zip64_field([self.size] * 2 if self.size >= _MOST else [])
-        padding = -(self.offset + 30 + len(self.name) + len(extra) + 4) % _ALIGNMENT
+        extra = _sizes_field(self.size)
+        padding = self.data_offset - (self.offset + _HEADER_SIZE + len(self.name) + len(extra))
         extra += _PADDING_FIELD + struct.pack("<H", padding) + b"Z" * padding
         return ZIP_HEADER_MAGIC + self._description(crc, extra) + self.name + extra
 
@@ -45,6 +62,10 @@ class _Member(NamedTuple):
         size = min(self.size, _MOST)
         fields = _ZIP64_VERSION, _UTF8_NAMES, _JANUARY_1980, crc, size, size, len(self.name), len(extra)
         return struct.pack("<HH4xHIIIHH", *fields)
+
+
+def _sizes_field(size: int) -> bytes:
+    return _zip64_field([size, size]) if size >= _MOST else b""
 
 
 def _zip64_field(numbers: list[int]) -> bytes:
@@ -74,13 +95,12 @@ class TorchZip(OutputFile):
         self._members: list[_Member] = []
         end = 0
         for inner, content in contents.items():
-            size = len(content) if isinstance(content, bytes) else content.nbytes
-            member = _Member(f"{inner_name}/{inner}".encode(), content, size, end)
-            self._members.append(member._replace(data_offset=end + len(member.local_header(0))))
-            end = self._members[-1].data_offset + size
+            member = _Member.at(end, f"{inner_name}/{inner}".encode(), content)
+            self._members.append(member)
+            end = member.data_offset + member.size
         self._directory_offset = end
-        self.size = end + len(self._directory([0] * len(self._members)))
-        self.needs_crcs = any(_known_crc(member) is None for member in self._members)
+        self.size = end + sum(member.entry_size for member in self._members) + _END_RECORDS_SIZE
+        self.needs_crcs = any(_known_crc(member) is None for member in self._members if member.size)
         self._streamed: dict[int, int] = {}
         """By a member's offset, the part of its CRC that the stream has reported."""
 
