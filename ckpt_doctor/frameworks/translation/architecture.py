@@ -66,8 +66,8 @@ class Architecture:
 
     def live_names(self, saved_name: str) -> list[str]:
         """The names of the live tensors that one saved tensor goes into."""
-        name = rename(saved_name, self._loading)
-        found = rule_with_steps(name, self._loading)
+        name = rename(saved_name, self.loading)
+        found = rule_with_steps(name, self.loading)
         return found[1].names if found else [name]
 
     def find_live(self, names: Collection[str]) -> list[str]:
@@ -150,7 +150,8 @@ class Architecture:
         return [pair.save for pair in reversed(self._used_pairs)]
 
     @cached_property
-    def _loading(self) -> list[Rule]:
+    def loading(self) -> list[Rule]:
+        """The rules that lead from saved names to live ones. Their steps are those of saving."""
         return [pair.load for pair in self._used_pairs]
 
 
