@@ -12,7 +12,6 @@ from ckpt_doctor.analyzer.safety.calls import GETATTR
 from ckpt_doctor.analyzer.safety.releases import RELEASES
 from ckpt_doctor.analyzer.safety.risk.assessment import Assessment
 from ckpt_doctor.converters.writers.torch.pickler import Pickler, call_of, global_named
-from ckpt_doctor.converters.writers.torch.plain import make_plain
 from ckpt_doctor.converters.writers.torch.zip import TorchZip
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, refusal
@@ -133,6 +132,8 @@ class _ObjectPickler(Pickler):
         return "\n" in name or as_torch_spells(_spelled(name)) in self._barred
 
     def _as_plain_data(self, value: Value) -> Descent[Node]:
+        from ckpt_doctor.converters.writers.torch.plain import make_plain  # It imports numpy.
+
         plain, _ = make_plain(value, _NEWEST, self.path)
         return (yield from self.each([plain]))[0]
 
