@@ -1,35 +1,59 @@
 """What `from_pretrained` of transformers makes of a folder."""
 
-from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import CheckpointError
-from ckpt_doctor.core.io.folders import Folder
-from ckpt_doctor.frameworks.libraries.library import Library, Model
-from ckpt_doctor.frameworks.loaded import Loaded
-from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.formats.json_files import read_json_object
+import re
+
+from ckpt_doctor.frameworks.libraries.checks.families import Config
+from ckpt_doctor.frameworks.libraries.checks.layers import check_layers
+from ckpt_doctor.frameworks.libraries.checks.prefixes import check_names
+from ckpt_doctor.frameworks.libraries.checks.tokenizer import TOKENIZER_FILES, read_tokenizer
+from ckpt_doctor.frameworks.libraries.checks.vocabulary import check_classifier, check_vocabulary
+from ckpt_doctor.frameworks.libraries.library import Blueprint, Identity, Library
+from ckpt_doctor.frameworks.libraries.model_folder import ModelFolder
 
 CONFIG = "config.json"
+WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
+OTHER_FILES = re.compile(
+    rf"(?:\w+_)?config\.json|{TOKENIZER_FILES}|(?:modeling|configuration|tokenization|processing|image_processing)_\w+\.py"
+)
+_PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
-def _recognises(folder: Folder) -> bool:
-    has_weights = any(names.MODEL_FILE.fullmatch(names.unsharded_name(name) or name) for name in folder.files)
-    return CONFIG in folder.files and has_weights
+def _check(model: ModelFolder) -> Identity | None:
+    model.open_weights(WEIGHTS_FILES)
+    if not model.has_weights:
+        return None
+    fields = model.read(CONFIG)
+    if fields is None:
+        return Identity(None)
+    if not isinstance(fields.get("model_type"), str):
+        return None
+    config = Config(fields)
+    tokenizer = read_tokenizer(model)
+    _check_other_configs(model)
+    if not model.weights or not check_names(model, is_own_code=config.is_own_code):
+        return Identity(config.architecture)
+    if config.is_own_code or config.is_quantized:
+        model.doubt()
+    if not config.is_own_code and check_layers(model, config):
+        check_vocabulary(model, config, tokenizer)
+        check_classifier(model, config)
+    return Identity(config.architecture, blueprint=Blueprint(model.weights_path, fields, model.weights))
 
 
-def _examine(loaded: Loaded) -> Model | None:
-    assert loaded.folder is not None
-    try:
-        config = read_json_object(
-            loaded.folder.files[CONFIG], Code.BAD_CONFIG, "copy it again, or take the base model's"
-        )
-    except CheckpointError as failure:
-        return Model(
-            loaded.path, "transformers", None, None if failure.finding.is_about_access else False, [failure.finding]
-        )
-    match config:
-        case {"model_type": str(), "architectures": [str(architecture), *_]}:
-            return Model(loaded.path, "transformers", architecture, None)
-    return None
+def _check_other_configs(model: ModelFolder) -> None:
+    for name in _PROCESSOR_CONFIGS:
+        model.read(name)
+    loads = model.loads
+    model.read("generation_config.json")
+    if loads is not False and model.loads is False:
+        model.loads = None  # from_pretrained goes on without that file, and generates with other settings.
 
 
-TRANSFORMERS = Library("transformers", _recognises, _examine)
+TRANSFORMERS = Library(
+    "transformers",
+    config=CONFIG,
+    weights_files=WEIGHTS_FILES,
+    other_files=OTHER_FILES,
+    recognises=lambda folder: CONFIG in folder.files,
+    check=_check,
+)

@@ -1,6 +1,6 @@
 """One file, as far as it could be read."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -61,6 +61,8 @@ class File:
     """Its tensors' bytes look like holes that were never filled."""
     metadata: dict[str, str] = field(default_factory=dict)
     """A safetensors file's `__metadata__`."""
+    devices: Set[str] = frozenset()
+    """Those that torch.load would put its storages on, such as `cuda:0`."""
 
     @property
     def path(self) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
+from ckpt_doctor.core.help import Help
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.limits import limit, over_limit
 
@@ -17,12 +18,34 @@ def read_small(source: Source) -> bytes:
 
 def read_json_object(source: Source, code: Code, help: str) -> dict[str, Any]:
     """Raises `CheckpointError` with `code` and `help` if the file holds anything else."""
+    content: dict[str, Any] = _parsed(read_small(source), source.path, dict, code, help)
+    return content
+
+
+def read_strict_json(source: Source, kind: type, code: Code, help: str) -> Any:
+    """Read a file as the model libraries do, which take nothing but UTF-8 without a byte order mark.
+
+    Raises `CheckpointError` with `code` and `help` unless it holds a value of this `kind`.
+    """
+    data = read_small(source)
+    if not data.strip():
+        raise refusal(code, source.path, "the file is empty", help)
+    if data.startswith(b"version https://git-lfs"):
+        message = "a Git LFS pointer, not the file that it stands for"
+        raise refusal(code, source.path, message, Help("fetch it", "git lfs pull"))
+    if json.detect_encoding(data) != "utf-8" and data.strip(b"\0"):
+        message = "it is UTF-16 or starts with a byte order mark, on which the library's JSON reader fails"
+        raise refusal(code, source.path, message, "save it as UTF-8 without a byte order mark")
+    return _parsed(data, source.path, kind, code, help)
+
+
+def _parsed(data: bytes, path: str, kind: type, code: Code, help: str) -> Any:
     try:
-        content = json.loads(read_small(source))
+        content = json.loads(data)
     except RecursionError:
-        raise refusal(code, source.path, "the JSON is nested too deeply", help) from None
+        raise refusal(code, path, "the JSON is nested too deeply", help) from None
     except ValueError as failure:
-        raise refusal(code, source.path, f"it is not valid JSON: {failure}", help) from None
-    if not isinstance(content, dict):
-        raise refusal(code, source.path, "it is JSON, but not an object", help)
+        raise refusal(code, path, f"it is not valid JSON: {failure}", help) from None
+    if not isinstance(content, kind):
+        raise refusal(code, path, "it is JSON, but not an object", help)
     return content

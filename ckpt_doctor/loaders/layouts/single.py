@@ -1,19 +1,25 @@
 """A checkpoint that is one file."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import CheckpointError, error, warning
-from ckpt_doctor.core.values.tree import Value
+from ckpt_doctor.core.findings import CheckpointError, Finding, error, warning
+from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
+from ckpt_doctor.core.text import counted, listed
+from ckpt_doctor.core.values.tree import Value, fields_of
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.survey import Candidate
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
+from ckpt_doctor.loaders.layouts.dtensor.placements import sharding_class
 from ckpt_doctor.loaders.layouts.hollow import check_hollow
 from ckpt_doctor.loaders.layouts.state_dicts import find_step, find_weights
 from ckpt_doctor.loaders.layouts.unmerged import as_unmerged, partial_tensors, sliced_kind
 
+_NAMES_A_RANK = re.compile(r"(?:rank|shard|part|(?<![a-z])[dt]p)[_-]?[0-9]", re.IGNORECASE)
 _KINDS_AND_TITLES: dict[str, tuple[str, str]] = {
     FileFormat.TORCH_ZIP: ("torch", "torch file"),
     FileFormat.TORCH_LEGACY: ("torch", "torch file in the legacy format"),
@@ -42,7 +48,7 @@ def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkp
 
 
 def check(checkpoint: Checkpoint, files: FileCache) -> Checkpoint:
-    return checkpoint.adding(faults=check_hollow(checkpoint, files))
+    return checkpoint.adding(faults=check_hollow(checkpoint, files), findings=_check_slices(checkpoint))
 
 
 def checkpoint_of(file: File, key: str | None) -> Checkpoint:
@@ -71,6 +77,33 @@ def _noting_what_is_absent(checkpoint: Checkpoint, file: File) -> Checkpoint:
         further = f"the {len(file.pickles) - 1} pickles after the first"
         checkpoint = replace(checkpoint, left_out=[*checkpoint.left_out, further])
     return checkpoint
+
+
+def _check_slices(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Find sharded tensors of which the file holds only one rank's part, under the name and shape of the whole."""
+    slices = [name for name, tensor in checkpoint.weights.items() if _is_one_slice(tensor)]
+    if not slices:
+        return
+    message = f"it holds only one rank's slices of {counted(len(slices), 'weight')}, such as {listed(slices[:1])}"
+    help = (
+        "put the files of all N ranks into one folder as model_world_size_N_rank_0.pt and so on, and convert that. "
+        "If only one rank saved, the rest is lost: gather a full state dict before saving"
+    )
+    # A file that is named for its rank does not pose as the whole model.
+    report = warning if _NAMES_A_RANK.search(checkpoint.files[0].source.name) else error
+    yield report(Code.PARTIAL_WEIGHTS, checkpoint.path, message, help)
+
+
+def _is_one_slice(tensor: AnyTensor) -> bool:
+    if not sharding_class(tensor):
+        return False
+    match tensor.attributes:
+        case [list(shards), *_]:  # A ShardedTensor's state.
+            held = [fields_of(shard).get("tensor") for shard in shards]
+        case _:
+            held = [fields_of(tensor.attributes).get("_local_tensor")]
+    parts = [part for part in held if isinstance(part, Tensor)]
+    return len(parts) == len(held) and sum(part.numel for part in parts) < tensor.numel
 
 
 def _as_model_states(checkpoint: Checkpoint, root: dict[Value, Value]) -> Checkpoint:

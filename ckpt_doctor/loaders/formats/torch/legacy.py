@@ -87,6 +87,7 @@ def _read_legacy(file: File, reader: Reader, stream: PickleStream, is_nested: bo
     described = TorchPickle.of(main, file.path)
     if described.fault:
         raise CheckpointError(described.fault)
+    file.devices = described.devices
     if type(keys.root) is not list or not all(isinstance(key, str) for key in keys.root):
         raise corrupt(file.path, "the list of storages is malformed")
     if sorted(keys.root) != sorted(described.sizes):

@@ -1,7 +1,7 @@
 """The storages that a torch pickle refers to, and its values once they are bound to a file."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -23,6 +23,8 @@ class StorageId(NamedTuple):
     length: int
     view: tuple[int, int]
     """The offset and length that an old storage view covers."""
+    device: str
+    """Where it lay when it was saved, such as `cuda:0`."""
 
 
 @lru_cache(maxsize=64)
@@ -33,16 +35,17 @@ def _dtype_of(module: str, name: str) -> DType | None:
 def parse_storage_id(node: Node, path: str) -> StorageId | None:
     """Read a persistent id. Gives None for the one that the legacy format writes for a module's class."""
     if type(node) is tuple and len(node) in (5, 6) and node[0] == "storage":
-        _, kind, key, _, length = node[:5]
+        _, kind, key, location, length = node[:5]
+        device = location if isinstance(location, str) else ""
         if type(kind) is Global and isinstance(key, str) and type(length) is int and 0 <= length < 1 << 63:
             dtype = _dtype_of(kind.module, kind.name)
             if dtype is None:
                 raise corrupt(path, f"{kind} is no storage class of torch")
             if len(node) == 5 or node[5] is None:
-                return StorageId(key, dtype, length, (0, length))
+                return StorageId(key, dtype, length, (0, length), device)
             match node[5]:
                 case (_, int(offset), int(count)) if offset >= 0 and count >= 0 and offset + count <= length:
-                    return StorageId(key, dtype, length, (offset, count))
+                    return StorageId(key, dtype, length, (offset, count), device)
     match node:
         case ("module", Global(), *_):
             return None
@@ -59,6 +62,7 @@ class TorchPickle:
     item_sizes: dict[str, int]
     fault: Finding | None
     is_validated: bool = False
+    devices: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, pickle: Pickle, path: str) -> "TorchPickle":
@@ -76,6 +80,7 @@ class TorchPickle:
             if found is None:
                 continue
             size = found.length * found.dtype.size
+            self.devices.add(found.device)
             self.item_sizes.setdefault(found.key, found.dtype.size)
             if self.sizes.setdefault(found.key, size) != size:
                 raise corrupt(path, f"the pickle gives the storage {found.key} two sizes")

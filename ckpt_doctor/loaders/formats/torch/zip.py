@@ -54,6 +54,7 @@ class _Archive:
         if "constants.pkl" in self._members:
             self.file.format = FileFormat.TORCHSCRIPT
         main = self._pickle("data.pkl")
+        self.file.devices = main.devices
         order = self._text("byteorder") if self._survives("byteorder") else b"little"
         if order not in (b"little", b"big"):
             raise corrupt(self._path, "the byteorder member says neither little nor big")

@@ -1,0 +1,1 @@
+"""The checks that the libraries share, or that are too long to stand beside their row."""

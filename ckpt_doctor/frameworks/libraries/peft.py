@@ -1,0 +1,151 @@
+"""What `PeftModel.from_pretrained` makes of an adapter's folder. The base model is not looked at."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ckpt_doctor.core.codes import Code
+from ckpt_doctor.core.findings import error
+from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.tensors.recipes import Shape
+from ckpt_doctor.core.text import fold_numbers, listed
+from ckpt_doctor.frameworks.libraries import transformers
+from ckpt_doctor.frameworks.libraries.checks.prefixes import PEFT_PREFIX, check_wrappers
+from ckpt_doctor.frameworks.libraries.checks.tokenizer import read_tokenizer
+from ckpt_doctor.frameworks.libraries.library import Identity, Library
+from ckpt_doctor.frameworks.libraries.model_folder import RESTORE, ModelFolder, has_weights_file, size_in
+from ckpt_doctor.loaders.discovery.names import ADAPTER_CONFIG
+
+_WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_FACTOR = re.compile(r"(?P<module>.+)\.(?P<factor>lora_(?:embedding_)?[AB])(?:\.weight)?")
+_LIVE_FACTOR = re.compile(r".+\.lora_[AB]\.(?P<adapter>[^.]+)\.weight")
+_PLAIN_PATTERN = re.compile(r"[\w.]+")
+_OTHER_SHAPES = ("target_parameters", "use_bdlora", "megatron_config", "arrow_config")
+"""With one of these, a factor's size is not the rank."""
+_SAME_SAVE = f"take {ADAPTER_CONFIG} and the weights from the same save"
+
+
+def _recognises(folder: Folder) -> bool:
+    if ADAPTER_CONFIG not in folder.files:
+        return False
+    return has_weights_file(folder, _WEIGHTS_FILES) or not _has_whole_model(folder)
+
+
+def _has_whole_model(folder: Folder) -> bool:
+    return transformers.CONFIG in folder.files and has_weights_file(folder, transformers.WEIGHTS_FILES)
+
+
+def _check(model: ModelFolder) -> Identity | None:
+    model.open_weights(_WEIGHTS_FILES)
+    if not model.has_weights:
+        return None
+    parts = [model.folder] if _has_whole_model(model.folder) else []
+    config = model.read(ADAPTER_CONFIG)
+    if config is None:
+        return Identity(None, "adapter", parts=parts)
+    if not isinstance(config.get("peft_type"), str):
+        message = "it has no peft_type, so PEFT cannot tell what kind of adapter this is"
+        model.report(error(Code.BAD_CONFIG, model.folder.join(ADAPTER_CONFIG), message, RESTORE))
+        return Identity(None, "adapter", parts=parts)
+    read_tokenizer(model)
+    if model.weights and check_wrappers(model):
+        if config["peft_type"] == "LORA":
+            _check_lora(model, config)
+        else:
+            model.doubt()
+    return Identity(None, _described(config), parts=parts)
+
+
+def _described(config: Mapping[str, Any]) -> str:
+    """Such as `LoRA adapter of rank 8 on q_proj, v_proj, for gpt2`."""
+    kind = config["peft_type"]
+    if kind == "LORA":
+        kind = "DoRA" if config.get("use_dora") is True else "LoRA"
+    words = f"{listed([kind])} adapter"
+    if rank := size_in(config, "r"):
+        words += f" of rank {rank}"
+    targets = config.get("target_modules")
+    if isinstance(targets, str | list) and targets:
+        words += f" on {listed([targets] if isinstance(targets, str) else sorted(map(str, targets)))}"
+    base = config.get("base_model_name_or_path")
+    if isinstance(base, str) and base:
+        words += f", for {listed([base])}"
+    return words
+
+
+def _check_lora(model: ModelFolder, config: Mapping[str, Any]) -> None:
+    adapters = {match["adapter"] for match in map(_LIVE_FACTOR.fullmatch, model.weights) if match}
+    if len(adapters) == 1:
+        name = adapters.pop()
+        message = f"its names still have the adapter's name in them, as in lora_A.{name}.weight, so PEFT loads none"
+        model.mismatch(message, model.converting("write them as PEFT saves them"))
+        return
+    modules: dict[str, dict[str, Shape]] = {}
+    for match in filter(None, map(_FACTOR.fullmatch, model.weights)):
+        modules.setdefault(match["module"], {})[match["factor"]] = model.weights[match.string].shape
+    # transformers' own load_adapter takes names without the prefix, and PEFT does not.
+    if not modules or not all(module.startswith(PEFT_PREFIX) and _is_targeted(module, config) for module in modules):
+        model.doubt()
+    _check_pairs(model, modules)
+    if not any(config.get(option) for option in _OTHER_SHAPES):
+        _check_ranks(model, modules, config)
+
+
+def _is_targeted(module: str, config: Mapping[str, Any]) -> bool:
+    """Whether the config names the module. A pattern from a file is never run, so any is taken to match."""
+    targets = config.get("target_modules")
+    return not isinstance(targets, list) or any(module.endswith(f".{target}") for target in targets)
+
+
+def _check_pairs(model: ModelFolder, modules: Mapping[str, Mapping[str, Shape]]) -> None:
+    lacking = []
+    for module, factors in modules.items():
+        for factor in factors:
+            other = factor[:-1] + ("B" if factor.endswith("A") else "A")
+            if other not in factors:
+                lacking.append(f"{module.removeprefix(PEFT_PREFIX)}.{other}")
+    if lacking:
+        message = f"it lacks {listed(fold_numbers(lacking), 2)}: half of a pair, which PEFT would leave untrained"
+        model.mismatch(message, "take the adapter from another save, or convert it from the run's shards")
+
+
+def _check_ranks(model: ModelFolder, modules: Mapping[str, Mapping[str, Shape]], config: Mapping[str, Any]) -> None:
+    for module, factors in modules.items():
+        name = module.removeprefix(PEFT_PREFIX)
+        ranks = _ranks_of(name, config)
+        if len(ranks) != 1:
+            model.doubt()
+        for factor, shape in factors.items():
+            axis = 0 if factor.endswith("A") else 1
+            # A grouped convolution divides the rank of its second factor.
+            if ranks and len(shape) <= 2 and (len(shape) < 2 or shape[axis] not in ranks):
+                said = " or ".join(map(str, sorted(ranks)))
+                message = f"{name}.{factor} has shape {list(shape)}, but {ADAPTER_CONFIG} gives it rank {said}"
+                model.mismatch(message, _SAME_SAVE)
+                return
+
+
+def _ranks_of(module: str, config: Mapping[str, Any]) -> set[int]:
+    """The ranks that a module may have. There are several if `rank_pattern` has true patterns, which are not run."""
+    patterns = config.get("rank_pattern")
+    ranks = set()
+    for pattern, rank in patterns.items() if isinstance(patterns, dict) else ():
+        if type(rank) is not int:
+            return set()
+        if not _PLAIN_PATTERN.fullmatch(pattern):
+            ranks.add(rank)
+        elif f".{module}".endswith(f".{pattern}"):
+            return ranks | {rank}
+    default = size_in(config, "r")
+    return ranks | {default} if default else set()
+
+
+PEFT = Library(
+    "peft",
+    config=ADAPTER_CONFIG,
+    weights_files=_WEIGHTS_FILES,
+    other_files=transformers.OTHER_FILES,
+    recognises=_recognises,
+    check=_check,
+    opens_adapters=True,
+)
