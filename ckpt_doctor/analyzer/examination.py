@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ckpt_doctor.analyzer.checks.damage import with_damage
+from ckpt_doctor.analyzer.checks.devices import check_devices
 from ckpt_doctor.analyzer.checks.format_entry import check_format_entry
 from ckpt_doctor.analyzer.checks.latest_file import check_latest
 from ckpt_doctor.analyzer.checks.secrets import check_secrets
@@ -72,7 +73,7 @@ def examine(paths: list[str], files: FileCache, *, deep: bool = False, progress:
     examined, checkpoints = list(by_path.values()), _distinct_checkpoints(loaded)
 
     for file in examined:
-        findings += [*file.findings, *check_format_entry(file)]
+        findings += [*file.findings, *check_format_entry(file), *check_devices(file)]
     findings += check_secrets(*examined)
     states = [each.state for each in loaded.values() if each.state]
     whole = _with_damage(Loaded("", None, checkpoints, states, examined, findings, files), deep, progress)

@@ -10,7 +10,7 @@ from ckpt_doctor.analyzer.report import SCHEMA_VERSION, ModelReport, SaveReport,
 from ckpt_doctor.analyzer.safety.judge import Judge
 from ckpt_doctor.analyzer.safety.releases import choose_release
 from ckpt_doctor.analyzer.summary import summary_of
-from ckpt_doctor.core.findings import Finding, Severity
+from ckpt_doctor.core.findings import Finding, Severity, misuse
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
@@ -25,11 +25,15 @@ class Scan(NamedTuple):
 
 
 def scan_paths(
-    paths: list[str], *, deep: bool, trust: Sequence[str], torch: str | None, progress: Progress | None
+    paths: list[str], *, deep: bool, trust: Sequence[str], torch: str | None, progress: Progress | None, verify: bool = False, python: str | None = None,
 ) -> Scan:
+    if python is not None and not verify:
+        raise misuse("--python", "it names the Python for --verify, which is not given", "add --verify")
     release, torch_source, about_release = choose_release(torch)
     files = FileCache()
     found = examine(paths, files, deep=deep, progress=progress)
+    if verify:
+        found = _verified(found, python)
     judge = Judge(release, trust)
     judged = [judge.judge(file) for file in found.files]
     findings = [
@@ -51,6 +55,14 @@ def scan_paths(
         ],
     )
     return Scan(report, found, judge)
+
+
+def _verified(found: Examination, python: str | None) -> Examination:
+    from ckpt_doctor.analyzer.checks.verify import verify_models  # It brings subprocess.
+    from ckpt_doctor.analyzer.safety.allowlist.verification import users_python
+
+    models, findings = verify_models(found.models, python or users_python())
+    return replace(found, models=models, findings=[*found.findings, *findings])
 
 
 def _note_on_choice(checkpoint: Checkpoint) -> Finding | None:

@@ -1,5 +1,6 @@
 """`scan`."""
 
+import os
 from collections.abc import Mapping, Sequence
 
 from ckpt_doctor.analyzer.report import ScanReport
@@ -15,16 +16,19 @@ def scan(
     deep: bool = False,
     trust: str | Sequence[str] = (),
     torch: str | None = None,
+    verify: bool = False,
+    python: PathLike | None = None,
     limits: Mapping[str, int] | None = None,
     progress: Progress | None = None,
 ) -> ScanReport:
     """Say what is wrong with the checkpoints under `paths`, and what `torch.load` would do with each file.
 
-    Damage is reported in `findings`, not raised.
+    Damage is reported in `findings`, not raised. With `verify`, the transformers of `python`, by default that of the
+    active environment, builds each model in a subprocess and compares every name and shape.
 
     >>> [finding.code for finding in scan("out/checkpoint-500").errors]
     []
     """
     with applying(limits):
         patterns = [trust] if isinstance(trust, str) else trust
-        return scan_paths(as_paths(paths), deep=deep, trust=patterns, torch=torch, progress=progress).report
+        return scan_paths(as_paths(paths), deep=deep, trust=patterns, torch=torch, progress=progress, verify=verify, python=os.fspath(python) if python else None).report

@@ -18,6 +18,8 @@ _FAILING = {"error": {Severity.ERROR}, "warning": {Severity.ERROR, Severity.WARN
 @click.argument("paths", nargs=-1, type=options.PATH, metavar="[PATH]...")
 @click.option("--format", "style", type=click.Choice(["text", "json", "sarif"]), default="text", help="The report.")
 @click.option("--deep", is_flag=True, help="Also read every byte: CRCs, NaN and infinity.")
+@click.option("--verify", is_flag=True, help="Have your transformers compare every name and shape, in a subprocess.")
+@click.option("--python", metavar="EXE", help="The Python for --verify. Default: the active environment's.")
 @options.trust
 @click.option("--fail-on", type=click.Choice(list(_FAILING)), default="error", help="What makes the exit code 1.")
 @options.verbose

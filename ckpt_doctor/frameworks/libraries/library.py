@@ -17,6 +17,8 @@ class Blueprint(NamedTuple):
     path: str
     config: Mapping[str, Any]
     weights: Mapping[str, AnyTensor]
+    files_load: bool | None
+    """Whether it loads, leaving aside the names and shapes of those weights."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Model:
     """What `--verify` builds, for a model of transformers whose files could be read."""
     parts: Sequence["Model"] = ()
     """The models that it is made of. Its own `loads` and `findings` cover theirs."""
+    loads_but_for_parts: bool | None = None
 
 
 class Identity(NamedTuple):

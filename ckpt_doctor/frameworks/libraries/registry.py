@@ -67,14 +67,16 @@ def _examine(folder: Folder, index: LoadedIndex, libraries: Sequence[Library]) -
     examined = [_examine(part, index, later if part is folder else LIBRARIES) for part in identity.parts]
     parts = [part for part in examined if part is not None]
     inner = next((part for part in parts if part.path == folder.path), None)
+    loads = opened.loads if len(parts) == len(examined) else all_load([opened.loads, None])
     return Model(
         folder.path,
         library.name,
         identity.architecture or (inner.architecture if inner else None),
-        all_load([opened.loads, *(part.loads if part else None for part in examined)]),
+        all_load([loads, *(part.loads for part in parts)]),
         list(dict.fromkeys([*opened.findings, *(finding for part in parts for finding in part.findings)])),
         identity.description or (inner.description if inner else ""),
         library.opens_adapters or bool(inner and inner.is_adapter),
         identity.blueprint,
         parts,
+        loads,
     )

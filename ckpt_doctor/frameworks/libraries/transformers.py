@@ -32,12 +32,13 @@ def _check(model: ModelFolder) -> Identity | None:
     _check_other_configs(model)
     if not model.weights or not check_names(model, is_own_code=config.is_own_code):
         return Identity(config.architecture)
+    blueprint = Blueprint(model.weights_path, fields, model.weights, files_load=model.loads)
     if config.is_own_code or config.is_quantized:
         model.doubt()
     if not config.is_own_code and check_layers(model, config):
         check_vocabulary(model, config, tokenizer)
         check_classifier(model, config)
-    return Identity(config.architecture, blueprint=Blueprint(model.weights_path, fields, model.weights))
+    return Identity(config.architecture, blueprint=blueprint)
 
 
 def _check_other_configs(model: ModelFolder) -> None:

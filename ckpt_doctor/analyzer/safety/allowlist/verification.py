@@ -41,7 +41,7 @@ def verify_code(
     files = [file for file in files if file.pickles]
     if remote := next((file for file in files if file.source.is_remote), None):
         raise misuse("--verify", f"torch.load cannot open {remote.path}", "download it, then verify the copy")
-    python = python or _users_python()
+    python = python or users_python()
     paths = [file.path for file in files]
     if not paths:
         return Verification(python, "", [], []), []
@@ -61,6 +61,7 @@ def verify_code(
     return Verification(python, trial.torch, loaded, list(trial.failures)), findings
 
 
-def _users_python() -> str:
+def users_python() -> str:
+    """The Python of the active environment, or else our own."""
     candidates = (os.path.join(prefix, "bin", "python") for prefix in active_environments())
     return next(filter(os.path.exists, candidates), sys.executable)

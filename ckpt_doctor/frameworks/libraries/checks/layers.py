@@ -20,6 +20,7 @@ _MAIN_STACK = re.compile(
     r"(?:(?P<root>\w+)\.)??(?P<text>language_model\.(?:model\.)?|text_model\.)?"
     r"(?:(?P<side>encoder|decoder|transformer)\.)?(?:layers?|blocks?|h)"
 )
+_WHOLE_MODEL = re.compile(r"(?:language_model|text_model|transformer)\..+|(?:en|de)coder\.block")
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _SIDE_DEPTHS = {
     "encoder": ("encoder_layers", "num_encoder_layers"),
@@ -77,7 +78,7 @@ def _main_stacks(stacks: Mapping[str, Layers], config: Config) -> dict[str, Laye
         match = _MAIN_STACK.fullmatch(stack)
         if match is None or (match["root"] and not config.is_attribute(match["root"])):
             continue
-        if match["root"] and (match["text"] or match["side"] == "transformer") and not _is_usual_nesting(stack):
+        if match["root"] and _is_wrapped(stack):
             continue
         is_part = any(isinstance(config.fields.get(f"{match['side']}{end}"), dict) for end in ("", "_config"))
         if match["text"] or not (is_part or (match["side"] and config.text is not config.fields)):
@@ -85,8 +86,11 @@ def _main_stacks(stacks: Mapping[str, Layers], config: Config) -> dict[str, Laye
     return main
 
 
-def _is_usual_nesting(stack: str) -> bool:
-    return stack.startswith(("model.language_model.layers", "model.text_model.", "distilbert."))
+def _is_wrapped(stack: str) -> bool:
+    """Whether a name with a root is that of a whole model inside another class, as `model.transformer.h` is."""
+    if stack.startswith(("model.language_model.layers", "model.text_model.", "distilbert.", "transformer.")):
+        return False
+    return _WHOLE_MODEL.fullmatch(stack.partition(".")[2]) is not None
 
 
 def _is_laid_out_as(family: Family, stacks: Mapping[str, Layers]) -> bool:

@@ -14,13 +14,13 @@ from ckpt_doctor.loaders.formats.json_files import read_small
 TOKENIZER_FILES = (
     r"special_tokens_map\.json|added_tokens\.json|normalizer\.json|merges\.txt|bpe\.codes"
     r"|tokenizer[\w.]*\.(?:json|model)|tokenizer\.model\.v[0-9]+|tekken\.json|vocab\.(?:json|txt)"
-    r"|chat_template\.(?:jinja|json)"
-    r"|(?:spiece|spm|sentencepiece(?:\.bpe)?)\.model|(?:source|target)\.spm|[\w.]+\.tiktoken"
+    r"|chat_template\.(?:jinja|json)|[\w.]+\.tiktoken"
+    r"|(?:spiece|spm|sentencepiece(?:\.bpe)?)\.model|(?:source|target)\.spm"
 )
 _FAST = "tokenizer.json"
 _VOCABULARIES = ("vocab.txt", "tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model")
 _PARSED_WHOLE = 1_500_000
-"""Of a larger JSON file only the ends are parsed. It is also the most that is fetched from the start of a remote one."""
+"""Of a larger JSON file only the ends are parsed, and of a remote one only they are fetched."""
 _END = 4096
 _ADDED_TOKENS = re.compile(r'"added_tokens"\s*:\s*')
 _LAST_ENTRY = re.compile(rb'[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*([0-9]{1,9})\s*\}[\s,}]*\Z')
