@@ -25,7 +25,14 @@ class Scan(NamedTuple):
 
 
 def scan_paths(
-    paths: list[str], *, deep: bool, trust: Sequence[str], torch: str | None, progress: Progress | None, verify: bool = False, python: str | None = None,
+    paths: list[str],
+    *,
+    deep: bool,
+    trust: Sequence[str],
+    torch: str | None,
+    progress: Progress | None,
+    verify: bool = False,
+    python: str | None = None,
 ) -> Scan:
     if python is not None and not verify:
         raise misuse("--python", "it names the Python for --verify, which is not given", "add --verify")

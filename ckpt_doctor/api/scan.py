@@ -31,4 +31,12 @@ def scan(
     """
     with applying(limits):
         patterns = [trust] if isinstance(trust, str) else trust
-        return scan_paths(as_paths(paths), deep=deep, trust=patterns, torch=torch, progress=progress, verify=verify, python=os.fspath(python) if python else None).report
+        return scan_paths(
+            as_paths(paths),
+            deep=deep,
+            trust=patterns,
+            torch=torch,
+            progress=progress,
+            verify=verify,
+            python=os.fspath(python) if python else None,
+        ).report

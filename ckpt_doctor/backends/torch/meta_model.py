@@ -92,7 +92,7 @@ def load_on_meta(python: str, models: Sequence[tuple[Mapping[str, Any], Tensors]
                 capture_output=True,
                 check=False,
                 cwd=folder,
-                env={**os.environ, "HF_HUB_OFFLINE": "1"},
+                env={**os.environ, "HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"},
             )
         except OSError as failure:
             raise refusal(Code.VERIFY_FAILED, python, f"it cannot be run: {failure.strerror}", help) from failure

@@ -34,7 +34,6 @@ class Model:
     is_adapter: bool = False
     description: str = ""
     """What the report says of it beyond its architecture, such as an adapter's rank, targets and base."""
-    is_adapter: bool = False
     blueprint: Blueprint | None = None
     """What `--verify` builds, for a model of transformers whose files could be read."""
     parts: Sequence["Model"] = ()

@@ -18,7 +18,6 @@ from ckpt_doctor.loaders.discovery.names import ADAPTER_CONFIG
 
 _WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _FACTOR = re.compile(r"(?P<module>.+)\.(?P<factor>lora_(?:embedding_)?[AB])(?:\.weight)?")
-_LIVE_FACTOR = re.compile(r".+\.lora_[AB]\.(?P<adapter>[^.]+)\.weight")
 _PLAIN_PATTERN = re.compile(r"[\w.]+")
 _OTHER_SHAPES = ("target_parameters", "use_bdlora", "megatron_config", "arrow_config")
 """With one of these, a factor's size is not the rank."""
@@ -74,12 +73,6 @@ def _described(config: Mapping[str, Any]) -> str:
 
 
 def _check_lora(model: ModelFolder, config: Mapping[str, Any]) -> None:
-    adapters = {match["adapter"] for match in map(_LIVE_FACTOR.fullmatch, model.weights) if match}
-    if len(adapters) == 1:
-        name = adapters.pop()
-        message = f"its names still have the adapter's name in them, as in lora_A.{name}.weight, so PEFT loads none"
-        model.mismatch(message, model.converting("write them as PEFT saves them"))
-        return
     modules: dict[str, dict[str, Shape]] = {}
     for match in filter(None, map(_FACTOR.fullmatch, model.weights)):
         modules.setdefault(match["module"], {})[match["factor"]] = model.weights[match.string].shape

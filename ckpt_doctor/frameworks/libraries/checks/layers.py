@@ -26,7 +26,7 @@ _SIDE_DEPTHS = {
     "encoder": ("encoder_layers", "num_encoder_layers"),
     "decoder": ("decoder_layers", "num_decoder_layers"),
 }
-_IN_SOME_LAYERS = re.compile(r"relative_attention_bias|inv_freq|attn\.(?:masked_)?bias")
+_IN_SOME_LAYERS = re.compile(r"relative_attention_bias|inv_freq|\battn\.(?:masked_)?bias")
 _PREDICTION_LAYERS = re.compile(r"nextn|mtp")
 _MOST_LAYERS = 100_000
 

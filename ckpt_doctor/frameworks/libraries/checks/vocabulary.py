@@ -134,9 +134,9 @@ def _check_token_ids(model: ModelFolder, config: Config, embedding: str, rows: i
             continue
         message = f"its {field} is {outside[0]}, but {embedding} has only {rows:,} rows"
         help = f"set {field} to the id that the tokenizer gives that token, or to null"
-        if field == "pad_token_id" and config.family and _WITH_PADDING_ROW.fullmatch(embedding):
+        if field == "pad_token_id" and _WITH_PADDING_ROW.fullmatch(embedding):
             model.report(error(Code.MODEL_MISMATCH, path, f"{message}, so the model cannot be built", help))
             continue
         model.report(warning(Code.MODEL_MISMATCH, path, message, help))
-        if field == "pad_token_id":
+        if field == "pad_token_id" and config.family is None:
             model.doubt()
