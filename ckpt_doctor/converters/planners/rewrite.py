@@ -5,9 +5,11 @@ from ckpt_doctor.converters.commit_order import model_order
 from ckpt_doctor.converters.companions import companions_of
 from ckpt_doctor.converters.plan import Plan
 from ckpt_doctor.converters.planners.conversion import Conversion, inputs_of
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.limits import require_proportionate
 from ckpt_doctor.core.tensors.recipes import AnyTensor, SpecialTensor, Tensor
 from ckpt_doctor.core.values.tree import Value, walk
+from ckpt_doctor.frameworks.needed_objects import find_need
 
 
 def plan_rewrite(conversion: Conversion) -> Plan:
@@ -22,6 +24,9 @@ def plan_rewrite(conversion: Conversion) -> Plan:
     require_proportionate(rewritten.size, file.source.size, file.path)
     tensors = tensors_in(file.root)
     companions, problems = companions_of(checkpoint.model_folders, tensors, destination, conversion.files)
+    if need := find_need(file.root):
+        help = Help("for that loader, keep the original and allow its objects", command("allowlist", file.path))
+        problems.append(need.unmet(file.path, help))
     outputs = [rewritten, *companions]
     return Plan(
         source=checkpoint.path,

@@ -5,12 +5,20 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckpt_doctor.analyzer.safety.releases import RELEASES, Release
-from ckpt_doctor.converters.writers.torch.substitutes import Modules, Substitute, for_array, for_instance, for_special
+from ckpt_doctor.converters.writers.torch.substitutes import (
+    Modules,
+    Substitute,
+    for_array,
+    for_config_node,
+    for_instance,
+    for_special,
+)
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.tensors.dtypes import DType
 from ckpt_doctor.core.tensors.recipes import AnyTensor, RawStorage, SpecialTensor, Tensor
 from ckpt_doctor.core.text import fold_numbers
+from ckpt_doctor.core.values import omegaconf
 from ckpt_doctor.core.values.descent import Allowance, Descent, Rewriter
 from ckpt_doctor.core.values.torch_constants import is_counter, is_torch_constant
 from ckpt_doctor.core.values.tree import (
@@ -134,6 +142,8 @@ class _Reducer(Rewriter):
                 return for_array(value, self.path, self._allowance)
             case SpecialTensor() if value.kind != "sparse" and (value.kind == "wrapped" or not self._rebuilds(value)):
                 return for_special(value)
+            case Instance() if omegaconf.is_node(value):
+                return for_config_node(value, self._allowance)
             case Instance() if not (is_torch_constant(value) or is_counter(value)):
                 return self._modules.substitute(value) if is_module(value) else for_instance(value)
         return None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.tensors.recipes import AnyTensor, RawStorage, SpecialTensor, Tensor
+from ckpt_doctor.core.values import omegaconf
 from ckpt_doctor.core.values.arrays import to_numpy
 from ckpt_doctor.core.values.descent import Allowance
 from ckpt_doctor.core.values.objects import as_text, call_parts
@@ -36,10 +37,6 @@ def for_instance(made: Instance) -> Substitute:
         return Substitute(_ordered(made.items, fields), "an OrderedDict with the same attributes")
     if (made.elements and not fields) or made.name == "collections.deque":
         return Substitute(made.elements, "a list")
-    if made.name.startswith("omegaconf."):
-        for name in ("_content", "_val"):
-            if name in fields:
-                return Substitute(fields[name], "its value, with interpolations unresolved")
     if (text := as_text(made)) is not None:
         return Substitute(text, "a string")
     if described := descr(made):
@@ -51,6 +48,16 @@ def for_instance(made: Instance) -> Substitute:
     if not (made.kwargs or made.elements or made.state):
         return Substitute(args[0], "its value") if len(args) == 1 else Substitute(args, "a tuple of its arguments")
     return _parts(call_parts(made), made.state)
+
+
+def for_config_node(node: Instance, allowance: Allowance) -> Substitute:
+    """Turn a node of an OmegaConf config into its value, with its plain references followed."""
+    if not omegaconf.is_interpolation(node):
+        return Substitute(omegaconf.content_of(node), "its value")
+    try:
+        return Substitute(omegaconf.resolve(node, allowance), "the value that it refers to")
+    except omegaconf.UnresolvedError:
+        return Substitute(omegaconf.content_of(node), "its text, unresolved: only plain references are followed")
 
 
 def for_special(tensor: SpecialTensor) -> Substitute:
