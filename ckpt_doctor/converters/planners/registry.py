@@ -7,6 +7,7 @@ from ckpt_doctor.converters.options import ConvertOptions
 from ckpt_doctor.converters.plan import Plan
 from ckpt_doctor.converters.planners.conversion import Conversion
 from ckpt_doctor.converters.planners.json import is_json_export, plan_json
+from ckpt_doctor.converters.planners.lightning import plan_lightning
 from ckpt_doctor.converters.planners.restore import plan_restore
 from ckpt_doctor.converters.planners.rewrite import plan_rewrite
 from ckpt_doctor.converters.planners.weights import plan_weights
@@ -15,6 +16,8 @@ from ckpt_doctor.core.values.descent import collector_paused
 
 
 class Mode(Enum):
+    LIGHTNING = auto()
+    """One file that Lightning's `load_from_checkpoint` opens."""
     WEIGHTS = auto()
     """A state dict, with the files that describe it and perhaps the training state."""
     REWRITE = auto()
@@ -26,6 +29,7 @@ class Mode(Enum):
 
 
 _PLANNERS: dict[Mode, Callable[[Conversion], Plan]] = {
+    Mode.LIGHTNING: plan_lightning,
     Mode.WEIGHTS: plan_weights,
     Mode.REWRITE: plan_rewrite,
     Mode.JSON: plan_json,
@@ -43,6 +47,8 @@ def make_plan(options: ConvertOptions) -> Plan:
 
 
 def mode_of(conversion: Conversion) -> Mode:
+    if conversion.options.to == "lightning":
+        return Mode.LIGHTNING
     wants_all_as_torch = conversion.options.to == "torch" and conversion.options.takes_everything
     if wants_all_as_torch and conversion.manifest is not None:
         return Mode.RESTORE
