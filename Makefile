@@ -5,7 +5,7 @@ DEMO_CHECKPOINT = tests/fixtures/hf-zero3-w8-llama/input/checkpoint-4
 
 demo: .venv-demo/installed
 	.venv-demo/bin/ckpt-doctor scan $(DEMO_CHECKPOINT)
-	.venv-demo/bin/ckpt-doctor convert $(DEMO_CHECKPOINT) --to safetensors -o build/demo --force
+	.venv-demo/bin/ckpt-doctor convert $(DEMO_CHECKPOINT) --to hf -o build/demo --force
 
 test: lint
 	.venv/bin/pytest --numprocesses 2 --dist loadfile
@@ -21,6 +21,7 @@ lint: .venv/installed
 
 benchmark: .venv/installed
 	.venv/bin/python -m benchmarks.run build/benchmark
+	.venv/bin/python -m benchmarks.reshard build/benchmark
 
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

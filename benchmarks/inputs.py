@@ -116,6 +116,18 @@ def dcp(root: Path, axis: int, ranks: int = 4) -> None:
             sys.exit("a rank failed")
 
 
+def fused_moe(root: Path) -> None:
+    """A Mixtral of 1.9 GB with 32 experts a layer, as transformers holds it in memory."""
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 1152, "num_hidden_layers": 4, "vocab_size": 6000}
+    config = MixtralConfig(**sizes, num_local_experts=32, architectures=["MixtralForCausalLM"])
+    config.save_pretrained(root)
+    with torch.device("meta"):
+        shapes = {name: tensor.shape for name, tensor in MixtralForCausalLM(config).state_dict().items()}
+    torch.save({name: torch.rand(shape) for name, shape in shapes.items()}, root / "pytorch_model.bin")
+
+
 def small_tensors(root: Path, count: int) -> None:
     torch.save({f"layers.{i}.weight": torch.rand(8, 8) for i in range(count)}, root / "pytorch_model.bin")
 
@@ -132,6 +144,7 @@ WRITERS: dict[str, Callable[[Path], None]] = {
     "zero3": zero3,
     "dcp": lambda root: dcp(root, axis=0),
     "dcp-columns": lambda root: dcp(root, axis=1),
+    "fused-moe": fused_moe,
     "20k-tensors": lambda root: small_tensors(root, 20_000),
     "200k-tensors": lambda root: small_tensors(root, 200_000),
     "8gb-tensor": one_huge_tensor,

@@ -102,6 +102,14 @@ class Bench:
         out = Path(f"/dev/shm/ckpt-doctor-benchmark-{os.getpid()}")
         self._beside_peers("Beside the peers, into /dev/shm", ("single", "zero2", "zero3"), out)
 
+    def export(self) -> None:
+        out = Path(f"/dev/shm/ckpt-doctor-benchmark-{os.getpid()}")
+        commands = {f"--to {to}": self.convert("fused-moe", out, "--to", to) for to in ("safetensors", "hf")}
+        costs = compare(commands, out, self.rounds)
+        plain = costs["--to safetensors"]
+        rows = ([name, seconds(cost), memory(cost), ratio(cost, plain)] for name, cost in costs.items())
+        table("A fused MoE, into /dev/shm", "convert | time | peak memory | ratio", rows)
+
     def small(self) -> None:
         self._beside_peers("Many small tensors", ("20k-tensors", "200k-tensors"), self.out)
 
@@ -140,7 +148,7 @@ class Bench:
 
 
 if __name__ == "__main__":
-    sections = ("disk", "peers", "shm", "small", "scan", "scale", "memory")
+    sections = ("disk", "peers", "shm", "export", "small", "scan", "scale", "memory")
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rounds", type=int, default=3)

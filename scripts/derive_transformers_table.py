@@ -33,6 +33,16 @@ PAIRED = {
     "VisionTextDualEncoderConfig": {"vision_config": "vit", "text_config": "bert"},
 }
 """Configs that have no default, with a model type for each of their parts."""
+FILLERS = {
+    **dict.fromkeys(("head_dim", "vocab_size", "moe_intermediate_size", "index_head_dim"), 64),
+    **dict.fromkeys(("num_key_value_heads", "num_experts", "n_routed_experts", "n_shared_experts"), 2),
+    **dict.fromkeys(("num_experts_per_tok", "top_k_experts", "index_n_heads", "index_kv_heads"), 2),
+    "prediction_length": 2,
+    "vocabulary_map": {"<image>": 1},
+    "layer_types": ["full_attention"] * 2,
+    "mlp_layer_types": ["dense", "sparse"],
+}
+"""Values for fields without which a model cannot be built, and which some default configs leave open."""
 
 
 def derive_rules():
@@ -126,13 +136,13 @@ def model_classes():
 
 def build(kind):
     """A model of this class without values, or None if its default config does not make one."""
-    for is_shallow in (True, False):
+    for adjust in (shallow, None, filled):
         try:
             parts = PAIRED.get(kind.config_class.__name__, {})
             parts = {key: transformers.AutoConfig.for_model(each).to_dict() for key, each in parts.items()}
             config = kind.config_class(**parts)
-            if is_shallow:
-                config = kind.config_class.from_dict(shallow(config.to_dict()))
+            if adjust:
+                config = kind.config_class.from_dict(adjust(config.to_dict()))
             with torch.device("meta"):
                 return kind(config)
         except Exception:
@@ -152,6 +162,23 @@ def shallow(config):
         elif isinstance(value, list) and len(value) == layers and layers > 4:
             value = [value[0], value[-1]]
         result[field] = value
+    return result
+
+
+def filled(config):
+    """The shallow config with its gaps filled, and a ResNet in place of a model that needs the timm package."""
+    if str(config.get("model_type")).startswith("timm"):
+        return transformers.ResNetConfig().to_dict()
+    result = shallow(config)
+    for field, value in result.items():
+        if isinstance(value, dict):
+            result[field] = filled(value)
+        elif value is None:
+            result[field] = FILLERS.get(field)
+    if "model_type" in result:
+        result = {"shared_expert_intermediate_size": 64, "rope_theta": 10000} | result
+    if "hidden_size" in result and "num_attention_heads" in result:
+        result["num_attention_heads"] = 2
     return result
 
 

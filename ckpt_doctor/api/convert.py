@@ -51,6 +51,8 @@ def convert(
     weights: str = "auto",
     tied: str = "copy",
     with_state: bool = False,
+    config: PathLike | None = None,
+    best: bool = False,
     restore_objects: bool = False,
     merge_into: PathLike | None = None,
     torch: str | None = None,
@@ -62,7 +64,7 @@ def convert(
     limits: Mapping[str, int] | None = None,
     progress: Progress | None = None,
 ) -> ConvertResult:
-    """Write a checkpoint's weights as safetensors, or as a torch file that needs no allowlist.
+    """Write a checkpoint's weights as safetensors, as a folder for `from_pretrained`, or as a plain torch file.
 
     Raises `CheckpointError`, and then leaves nothing behind.
 
@@ -82,6 +84,8 @@ def convert(
         max_shard_size=parse_shard_size(max_shard_size),
         with_state=with_state,
         torch=torch,
+        config=None if config is None else os.fspath(config),
+        best=best,
         restore_objects=restore_objects,
         merge_into=None if merge_into is None else os.fspath(merge_into),
     )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ckpt_doctor.converters.model_files import model_file
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import misuse, refusal
 from ckpt_doctor.core.io.folders import Folder, LocalFolder
@@ -12,7 +13,7 @@ from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.loaders.discovery.steps import step_name
 from ckpt_doctor.loaders.discovery.tags import LATEST
 
-SUFFIXES = {"safetensors": (".safetensors",), "torch": (".pt", ".pth", ".bin", ".ckpt")}
+SUFFIXES = {"safetensors": (".safetensors",), "torch": (".pt", ".pth", ".bin", ".ckpt"), "hf": ()}
 """The endings that make an output one file of each format."""
 _NEVER_A_FOLDER = (*SUFFIXES["safetensors"], *SUFFIXES["torch"], ".json", ".safetensor", ".gguf", ".onnx")
 
@@ -29,8 +30,11 @@ class Destination:
 
 def chosen(output: Path, to: str) -> Destination:
     """What `-o` names: one file if it ends like one of the format, and else a folder."""
-    is_file = output.suffix in SUFFIXES[to]
-    if not is_file and output.suffix in _NEVER_A_FOLDER and not os.path.isdir(output):
+    suffix = Path(output.name.removesuffix(".tar")).suffix if to == "torch" else output.suffix
+    is_file = suffix in SUFFIXES[to]
+    if not is_file and output.name.removesuffix(".tar").endswith(_NEVER_A_FOLDER) and not os.path.isdir(output):
+        if not SUFFIXES[to]:
+            raise misuse("-o", f"{output.name} is the name of a file, and --to {to} writes a folder", "give a folder")
         help = f"end it in {SUFFIXES[to][0]}, give a folder, or change --to"
         raise misuse("-o", f"{output.name} is not the name of a {to} file", help)
     return Destination(output, is_file)
@@ -38,9 +42,11 @@ def chosen(output: Path, to: str) -> Destination:
 
 def file_beside(source: Source, to: str) -> Destination:
     """The default for a lone file: one of its stem beside it, or in the working directory if it is remote."""
-    stem = _stem(source.name)
+    stem, file = _stem(source.name), model_file(source.name)
     if to == "torch":
         name = f"{stem}.weights.pt"
+    elif file is not None and file.name == source.name:
+        name = file._replace(format="safetensors").name
     elif stem == "pytorch_model":
         name = "model.safetensors"
     else:

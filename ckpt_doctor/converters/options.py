@@ -42,13 +42,21 @@ class ConvertOptions:
             raise misuse("--with-state", "it writes safetensors and JSON", "use it with --to safetensors")
         if self.merge_into is not None and self.to != "hf":
             raise misuse("--merge-into", "it writes a folder for from_pretrained", f"leave out --to {self.to}")
+        if self.config == "":
+            raise misuse("--config", "it is empty", "give a config.json or a model's folder, or leave it out")
         if self.restore_objects and self.to != "torch":
             raise misuse("--restore-objects", "only a torch file can hold objects", "use it with --to torch")
 
     @property
+    def format(self) -> str:
+        """The format of the weights' files: safetensors or torch."""
+        return "torch" if self.to in ("torch", "lightning") else "safetensors"
+
+    @property
     def takes_everything(self) -> bool:
-        """Whether no flag selects, renames, casts or shards the weights."""
-        return self.choice.key is None and self.selection == Selection() and self.max_shard_size is None
+        """Whether no flag selects, renames, casts, shards or describes the weights."""
+        is_whole = self.choice.key is None and self.selection == Selection()
+        return is_whole and self.max_shard_size is None and self.config is None
 
 
 def parse_selection(

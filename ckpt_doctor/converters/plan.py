@@ -20,7 +20,11 @@ class Stale:
     after: Sequence[str] = ()
     """Replaced by a new file, or else removed once all the new ones are in."""
     rivals: Sequence[str] = ()
-    """Other weights that a loader may open instead. `--force` removes them, and else they get a warning."""
+    """Other weights that a loader would open instead. `--force` removes them, and else they get a warning."""
+    older_weights: Sequence[str] = ()
+    """Variants, and the format that a loader does not prefer. They stay, with a warning."""
+    older_descriptions: Sequence[str] = ()
+    """The config, tokenizer and so on of the weights that are replaced. They stay, with a warning."""
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,10 @@ _SCALE = re.compile(
     r"(?:nested_)?(?:absmax|quant_map)|SCB|_amax|scale_(?:weight|input)"
     r"|(?:weight|input|output|activation|pre_quant|prob|kv|[qkv])_(?:global_)?(?:scale|zero_point)(?:_inv|_ub|_2)?"
 )
-# Words that ordinary layers use too, so they count only beside codes: GPTQ, AWQ, MXFP4, HQQ, AQLM, quanto and MLX.
-_SCALE_BESIDE_CODES = re.compile(r"scale|zero|shift|codebook|centroids|lookup_table|^biases$")
+# Scales in a module that holds no codes: AWQ's activations, and training with fake quantization.
+_SCALE_APART = re.compile(r"(?:.*\.)?(?:act\.scales|\w*(?:fake_quant|activation_post_process)\.scale)")
+_SCALE_WORDS = re.compile(r"scale|zero|shift|codebook|centroids|lookup_table|^biases$")
+_INDEX_TABLE = re.compile(r"ind(?:ex|ices)|idx|ids|mask|^bias$|position|perm")
 # It picks the experts by differences far below bf16's resolution, so models hold it in fp32 whatever their dtype.
 _ROUTING_BIAS = re.compile(r"e_score_correction_bias|expert_bias")
 
@@ -91,14 +93,33 @@ def _quantization_parts(weights: Mapping[str, AnyTensor]) -> set[str]:
             # quanto wraps packed codes twice, as weight._data._data.
             codes_in.setdefault(name.replace("._data._data", "._data").rpartition(".")[0], []).append(name)
     parts: set[str] = set()
-    for name in weights:
+    for name, tensor in weights.items():
         owner, _, leaf = name.rpartition(".")
-        if _SCALE.fullmatch(leaf) or (owner in codes_in and _SCALE_BESIDE_CODES.search(leaf)):
-            parts.add(name)
-            parts.update(codes_in.get(owner, ()))
-            if owner in weights:  # bitsandbytes names its scales after the codes, and may store those as any dtype.
-                parts.add(owner)
+        layer = _quantized_layer(name, tensor, codes_in)
+        if layer is not None:
+            parts.update((name, *codes_in[layer]))
+        elif _SCALE.fullmatch(leaf) or _SCALE_APART.fullmatch(name):
+            parts.update((name, *codes_in.get(owner, ())))
+        if name in parts and owner in weights:
+            parts.add(owner)  # bitsandbytes names its scales after the codes, and may store those as any dtype.
     return parts
+
+
+def _quantized_layer(name: str, tensor: AnyTensor, codes_in: Mapping[str, list[str]]) -> str | None:
+    """The module whose codes a tensor helps to decode, going by where it lies, since each quantizer has its own names.
+
+    A table of indices also looks like codes, and lies beside ordinary layers. So those layers' weights never count.
+    """
+    owner, _, leaf = name.rpartition(".")
+    if owner in codes_in and _SCALE_WORDS.search(leaf):
+        return owner
+    if leaf in ("weight", "bias") or "lora_" in name or _may_be_codes(tensor) or not tensor.dtype.is_float:
+        return None
+    for layer in (owner, owner.rpartition(".")[0]):
+        codes = [code.rpartition(".")[2] for code in codes_in.get(layer, ())]
+        if layer and not all(map(_INDEX_TABLE.search, codes)):
+            return layer
+    return None
 
 
 def _may_be_codes(tensor: AnyTensor) -> bool:

@@ -29,6 +29,11 @@ class Selection:
     trainable_only: bool = False
     drop_tied: bool = False
 
+    @property
+    def narrows(self) -> bool:
+        """Whether it may take only a part of the model."""
+        return bool(self.include or self.exclude or self.trainable_only)
+
 
 @dataclass
 class Selected:
@@ -38,7 +43,9 @@ class Selected:
     remarks: list[str] = field(default_factory=list)
 
 
-def select(checkpoint: Checkpoint, selection: Selection, adapter: Adapter | None = None) -> Selected:
+def select(
+    checkpoint: Checkpoint, selection: Selection, adapter: Adapter | None = None, *, hints_at_wrappers: bool = True
+) -> Selected:
     """Apply the flags to a checkpoint's weights, or only to those of its `adapter`, under the names that PEFT saves."""
     if selection.trainable_only and checkpoint.trainable is None:
         message = "it does not record which weights were trainable"
@@ -73,7 +80,8 @@ def select(checkpoint: Checkpoint, selection: Selection, adapter: Adapter | None
         _drop_ties(selected)
 
     selected.remarks += _idle_flags(list(saved_names.values()), new_names, selection)
-    selected.remarks += _wrapper_hint(list(selected.tensors))
+    if hints_at_wrappers:
+        selected.remarks += _wrapper_hint(list(selected.tensors))
     selected.remarks += _cast_remarks(originals, weights, cast)
     if adapter and adapter.frozen_source and not adapter.frozen.keys().isdisjoint(originals.values()):
         frozen, path = counted(len(adapter.frozen), "frozen weight"), adapter.frozen_source.path

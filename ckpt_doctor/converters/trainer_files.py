@@ -34,16 +34,16 @@ def trainer_files(folder: Folder, files: FileCache) -> tuple[list[SmallFile], li
 def sanitized_file(file: File, name: str) -> SmallFile:
     """What a file holds, as strict JSON. Raises `CheckpointError` if part of it is lost."""
     root = file.root
-    if root is None and file.errors:
-        raise CheckpointError(file.errors[0])
+    if root is None:
+        file.require_intact()
     content = sanitized(root.fields if isinstance(root, Instance) and root.fields else root, file.path)
     if file.format != FileFormat.TRAINER_STATE:
         return json_file(name, content, file.path)
     content = with_plain_numbers(content)
     if "total_flos" in content and content["total_flos"] is None:
         content["total_flos"] = 0  # Null would crash a resume.
-    if file.errors and (wrong_fields(content) or "global_step" not in content):
-        raise CheckpointError(file.errors[0])
+    if wrong_fields(content) or "global_step" not in content:
+        file.require_intact()
     return json_file(name, content, file.path)
 
 

@@ -7,7 +7,7 @@ import click
 from ckpt_doctor.api.convert import convert as run_convert
 from ckpt_doctor.cli import options
 from ckpt_doctor.cli.render.convert_text import print_summary
-from ckpt_doctor.cli.render.terminal import grouped, print_finding, print_json, progress_bar
+from ckpt_doctor.cli.render.terminal import print_json, progress_bar
 from ckpt_doctor.converters.options import TARGETS
 
 
@@ -17,6 +17,8 @@ from ckpt_doctor.converters.options import TARGETS
 @click.option("-o", "--output", type=options.PATH, help="A folder, or one file if it ends in the format's suffix.")
 @click.option("--dtype", type=click.Choice(["keep", "fp32", "bf16", "fp16"]), default="keep", help="Cast the floats.")
 @click.option("--max-shard-size", metavar="SIZE", help="Write Hub shards of at most this size, such as 5GB.")
+@click.option("--config", type=options.PATH, help="A config.json, or a model that gives the config and tokenizer.")
+@click.option("--best", is_flag=True, help="Of a run, take the checkpoint that Trainer recorded as best.")
 @options.key
 @click.option("--strip-prefix", multiple=True, metavar="PREFIX", help="Take this off the front of names.")
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Replace text anywhere in names.")
@@ -35,17 +37,19 @@ from ckpt_doctor.converters.options import TARGETS
 @click.option("--force", is_flag=True, help="Replace existing output.")
 @click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Threads that read and write.")
 @click.option("--dask", metavar="ADDRESS", help="Run on the Dask cluster with this scheduler.")
+@click.option("-v", "--verbose", is_flag=True, help="List every file, change and note.")
 @options.limits
 @options.as_json
-def convert(paths: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
-    """Write the weights as safetensors, or a torch file that needs no allowlist.
+def convert(paths: tuple[str, ...], as_json: bool, verbose: bool, **arguments: Any) -> None:
+    """Write a folder for from_pretrained, safetensors, or a plain torch file.
 
     Shards are merged as they stream. Several PATHs are the per-node parts of one checkpoint.
     Exits with 0 exactly when the output was written.
 
     \b
     Examples:
-      ckpt-doctor convert out/checkpoint-500 --to safetensors --dtype bf16
+      ckpt-doctor convert out/checkpoint-500 --to hf
+      ckpt-doctor convert out --best --to hf --config hf://Qwen/Qwen3-0.6B
       ckpt-doctor convert last.ckpt --to safetensors --strip-prefix model.
       ckpt-doctor convert old.pt --to torch
     """
@@ -54,6 +58,4 @@ def convert(paths: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     if as_json:
         print_json(result)
         return
-    for alike in grouped(result.findings):
-        print_finding(*alike, err=True)
-    print_summary(result)
+    print_summary(result, verbose=verbose)

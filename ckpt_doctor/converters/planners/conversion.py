@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ckpt_doctor.analyzer.choice import choose
+from ckpt_doctor.converters.best import best_checkpoint, mention_best
 from ckpt_doctor.converters.destination import Destination, chosen, file_beside, folder_for_file, folder_for_folder
 from ckpt_doctor.converters.options import ConvertOptions
 from ckpt_doctor.core.findings import Finding, misuse
@@ -45,7 +46,22 @@ class Conversion:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return choose(self.options.paths, self.files, self.options.choice)
+        paths = self.options.paths
+        if self.options.best:
+            if self.folder is None or self.file is not None or len(paths) > 1:
+                raise misuse("--best", "it chooses among the checkpoints of one run", "give the run's folder")
+            paths = [best_checkpoint(self.folder, self.files).path]
+        return choose(paths, self.files, self.options.choice)
+
+    @property
+    def remarks(self) -> list[str]:
+        """The choices that were made for the user, and the one that was not."""
+        remarks = list(self.checkpoint.remarks)
+        if self.options.best:
+            remarks.append(f"took {self.checkpoint.path}, which Trainer recorded as the best")
+        elif self.folder is not None and self.file is None:
+            remarks += mention_best(self.folder, self.checkpoint, self.files)
+        return remarks
 
     def is_lone_file(self, *kinds: str) -> bool:
         """Whether the path is a file, and a whole checkpoint of one of these kinds."""
@@ -59,8 +75,10 @@ class Conversion:
             destination = chosen(options.output, options.to)
             if destination.is_file and options.with_state:
                 raise misuse("-o", "--with-state writes several files", "give a folder")
+            if destination.is_file and options.config is not None:
+                raise misuse("-o", "--config puts a config beside the weights", "give a folder")
             return destination
-        is_one_file = not options.with_state and options.max_shard_size is None
+        is_one_file = options.to != "hf" and not (options.with_state or options.max_shard_size or options.config)
         if is_one_file and self.is_lone_file("torch", "pickle", "torchscript"):
             return file_beside(checkpoint.files[0].source, options.to)
         stands_alone = self.file is not None and len(checkpoint.files) == 1 and not checkpoint.model_folders

@@ -8,6 +8,7 @@ from ckpt_doctor.converters.plan import Plan
 from ckpt_doctor.converters.planners.conversion import Conversion
 from ckpt_doctor.converters.planners.json import is_json_export, plan_json
 from ckpt_doctor.converters.planners.lightning import plan_lightning
+from ckpt_doctor.converters.planners.parts import plan_parts, root_of_parts
 from ckpt_doctor.converters.planners.restore import plan_restore
 from ckpt_doctor.converters.planners.rewrite import plan_rewrite
 from ckpt_doctor.converters.planners.weights import plan_weights
@@ -24,6 +25,8 @@ class Mode(Enum):
     """All of one torch file, so that it needs no allowlist."""
     JSON = auto()
     """Trainer's state or arguments, as one JSON file."""
+    PARTS = auto()
+    """A model of several parts, such as a pipeline, with its tree."""
     RESTORE = auto()
     """The output of `--with-state`, back as the files that it was made from."""
 
@@ -33,6 +36,7 @@ _PLANNERS: dict[Mode, Callable[[Conversion], Plan]] = {
     Mode.WEIGHTS: plan_weights,
     Mode.REWRITE: plan_rewrite,
     Mode.JSON: plan_json,
+    Mode.PARTS: plan_parts,
     Mode.RESTORE: plan_restore,
 }
 
@@ -52,6 +56,8 @@ def mode_of(conversion: Conversion) -> Mode:
     wants_all_as_torch = conversion.options.to == "torch" and conversion.options.takes_everything
     if wants_all_as_torch and conversion.manifest is not None:
         return Mode.RESTORE
+    if root_of_parts(conversion) is not None:
+        return Mode.PARTS
     if is_json_export(conversion):
         return Mode.JSON
     if wants_all_as_torch and conversion.is_lone_file("torch", "pickle"):

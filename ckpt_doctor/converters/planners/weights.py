@@ -1,56 +1,60 @@
-"""Plans a checkpoint's weights as a state dict, with the files that describe it and perhaps the training state."""
+"""Plans a checkpoint's weights as one model, with the files that describe it and perhaps the training state."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 
-from ckpt_doctor.analyzer.safety.releases import choose_release
 from ckpt_doctor.converters.commit_order import model_order, whole_models_in
 from ckpt_doctor.converters.companions import companions_of, lies_in
+from ckpt_doctor.converters.description import Description, describe
+from ckpt_doctor.converters.model_files import ModelFile, model_file
 from ckpt_doctor.converters.plan import Plan
 from ckpt_doctor.converters.planners.conversion import Conversion, inputs_of
+from ckpt_doctor.converters.planners.export import dense, export_weights
 from ckpt_doctor.converters.precision import DTYPE_FLAGS, main_dtype
-from ckpt_doctor.converters.selection import Selected, require_data, require_fit, select
 from ckpt_doctor.converters.writers.base import OutputFile
-from ckpt_doctor.converters.writers.safetensors import SafetensorsFile
-from ckpt_doctor.converters.writers.sharding import sharded
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import Finding, misuse, warning
+from ckpt_doctor.core.findings import Finding, Severity, misuse, refusal, warning
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
-from ckpt_doctor.core.text import fold_numbers, listed
-from ckpt_doctor.core.values.tree import Ordered
-from ckpt_doctor.frameworks.libraries.adapters import find_adapter
+from ckpt_doctor.core.text import fold_numbers, listed, quote
+from ckpt_doctor.frameworks.libraries.adapters import Adapter, find_adapter
+from ckpt_doctor.frameworks.libraries.peft import PEFT
+from ckpt_doctor.frameworks.libraries.transformers import CONFIG
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+from ckpt_doctor.loaders.discovery.tags import LATEST
 from ckpt_doctor.loaders.layouts.weights import Reason
-
-_MODEL_FILES = {"safetensors": ("model", ".safetensors"), "torch": ("pytorch_model", ".bin")}
 
 
 def plan_weights(conversion: Conversion) -> Plan:
     checkpoint, destination = conversion.checkpoint, conversion.destination
+    description = describe(checkpoint.model_folders, conversion.options.config)
     plan = Plan(
         source=checkpoint.path,
-        inputs=inputs_of(checkpoint, destination),
+        inputs=[*inputs_of(checkpoint, destination), *description.files.values()],
         destination=destination,
         outputs=[],
-        remarks=checkpoint.remarks,
+        remarks=conversion.remarks,
         findings=conversion.findings,
     )
     weights_name = ""
     if not _is_state_only(conversion):
-        plan, weights_name = _with_weights(plan, conversion)
-    companions, problems = companions_of(checkpoint.model_folders, plan.tensors, destination, conversion.files)
+        checkpoint.require_weights()
+        adapter = _adapter(conversion, description)
+        file = _model_file(conversion, description, adapter)
+        description = _description_for(file, description, adapter, conversion)
+        weights_name = destination.path.name if destination.is_file else file.name
+        plan, description = _with_weights(plan, conversion, file, description, adapter)
+    companions, problems = companions_of(
+        checkpoint.model_folders, plan.tensors, destination, conversion.files, description
+    )
     if conversion.options.with_state:
         plan = _with_state(plan, conversion, companions)
     elif not destination.is_file and not lies_in(destination, checkpoint.model_folders):
-        plan = replace(plan, left_out=[*plan.left_out, *_resume_state_beside(checkpoint)])
+        plan = replace(plan, left_out=[*plan.left_out, *_not_carried_over(conversion, companions)])
     outputs = [*plan.outputs, *companions]
-    return replace(
-        plan, outputs=outputs, order=model_order(outputs, weights_name), findings=[*plan.findings, *problems]
-    )
+    # A file that is left out is no fault of the output as well.
+    unusable = {problem.path for problem in problems}
+    findings = [each for each in plan.findings if each.path not in unusable]
+    return replace(plan, outputs=outputs, order=model_order(outputs, weights_name), findings=[*findings, *problems])
 
 
 def _is_state_only(conversion: Conversion) -> bool:
@@ -61,70 +65,85 @@ def _is_state_only(conversion: Conversion) -> bool:
     return checkpoint.lacks_weights(Reason.NONE, Reason.SEVERAL)
 
 
-def _with_weights(plan: Plan, conversion: Conversion) -> tuple[Plan, str]:
-    """The plan with the weight files, and the name that those are loaded by."""
+def _adapter(conversion: Conversion, description: Description) -> Adapter | None:
+    """One file is a state dict, so there a PEFT model stays whole unless its config says that it is an adapter's."""
+    given = description.files.get(PEFT.config) if conversion.options.config is not None else None
+    adapter = find_adapter(conversion.checkpoint, conversion.files, given)
+    if adapter and adapter.config is None and (conversion.destination.is_file or conversion.options.with_state):
+        return None
+    return adapter
+
+
+def _model_file(conversion: Conversion, description: Description, adapter: Adapter | None) -> ModelFile:
+    """The name that the model's library looks for. A variant stays one."""
+    format = conversion.options.format
+    if adapter:
+        return ModelFile(PEFT, format)
+    source = model_file(conversion.checkpoint.files[0].source.name)
+    if source is None:
+        return ModelFile(description.library, format)
+    if source.library is not PEFT and description.config:
+        is_known = "model_type" in description.config or "_class_name" in description.config
+        source = source._replace(library=description.library) if is_known else source
+    return source._replace(format=format)
+
+
+def _description_for(
+    file: ModelFile, description: Description, adapter: Adapter | None, conversion: Conversion
+) -> Description:
+    """Only one of the two configs may lie in a folder, or `from_pretrained` looks for both kinds of weights."""
+    if conversion.options.with_state:
+        return description
+    if file.library is not PEFT:
+        return description.without(PEFT.config)
+    files = dict(description.without(CONFIG).files)
+    if adapter and adapter.config:
+        files[PEFT.config] = adapter.config
+    return replace(description, files=files)
+
+
+def _with_weights(
+    plan: Plan, conversion: Conversion, file: ModelFile, description: Description, adapter: Adapter | None
+) -> tuple[Plan, Description]:
+    """The plan with the weight files, and the files that describe those."""
     options, checkpoint, destination = conversion.options, conversion.checkpoint, plan.destination
-    checkpoint.require_weights()
-    adapter = find_adapter(checkpoint, conversion.files)
-    selected = select(checkpoint, options.selection, adapter)
-    require_data(selected, checkpoint.path)
-    if adapter and adapter.frozen_source:
-        plan = replace(plan, inputs=[*plan.inputs, adapter.frozen_source])
-    is_adapter = adapter is not None or checkpoint.files[0].source.name.startswith("adapter_model")
-    name = destination.path.name if destination.is_file else _model_file_name(checkpoint, options.to, is_adapter)
-    shard_size = None if is_adapter else options.max_shard_size  # PEFT reads no shards.
-
-    changes: list[str] = []
-    findings = _base_in_destination(plan) if is_adapter else []
-    if options.to == "safetensors":
-        require_fit(selected, checkpoint.path)
-        metadata = _metadata(checkpoint) | selected.dropped_ties
-        outputs = sharded(name, _dense(selected.tensors), shard_size, partial(SafetensorsFile, metadata=metadata))
-    else:
-        from ckpt_doctor.converters.writers.torch.file import TorchFile
-
-        release, _, warnings = choose_release(options.torch)
-        outputs = sharded(
-            name,
-            selected.tensors,
-            shard_size,
-            lambda shard, tensors: TorchFile(shard, Ordered(tensors), release, checkpoint.path),
-        )
-        changes = [change for output in outputs if isinstance(output, TorchFile) for change in output.changes]
-        findings += warnings
-    if destination.is_file and len(outputs) > 1:
-        raise misuse("-o", f"--max-shard-size asks for {len(outputs) - 1} files", "give a folder")
+    is_adapter = file.library is PEFT
+    export = export_weights(
+        checkpoint,
+        destination.path.name if destination.is_file else file.name,
+        Description({}) if destination.is_file else description,
+        options,
+        conversion.files,
+        adapter=adapter,
+        may_shard=not is_adapter,  # PEFT reads no shards.
+    )
+    if destination.is_file and len(export.outputs) > 1:
+        raise misuse("-o", f"--max-shard-size asks for {len(export.outputs) - 1} files", "give a folder")
+    selected = export.selected
+    plan = replace(plan, tensors=selected.tensors)
+    findings, remarks = [*plan.findings, *export.findings], [*plan.remarks, *selected.remarks]
+    if adapter:
+        plan = replace(plan, inputs=[*plan.inputs, *filter(None, (adapter.frozen_source, adapter.config))])
+        if not adapter.missing:
+            findings = list(map(_for_whole_adapter, findings))
+    if is_adapter:
+        findings += _base_in_destination(plan)
+    if not destination.is_file:
+        findings += _without_config(conversion, file, description)
+        remarks += _folder_hints(conversion, file, description)
     return replace(
         plan,
-        outputs=outputs,
-        tensors=selected.tensors,
+        outputs=export.outputs,
         left_out=[*selected.left_out, *checkpoint.left_out],
-        changes=changes,
-        remarks=[*plan.remarks, *selected.remarks, *_size_hint(conversion, selected)],
-        findings=[*plan.findings, *findings],
-    ), name
+        changes=export.changes,
+        remarks=[*remarks, *_size_hint(conversion, plan)],
+        findings=findings,
+    ), export.description
 
 
-def _model_file_name(checkpoint: Checkpoint, to: str, is_adapter: bool) -> str:
-    """The name that the model's library looks for."""
-    stem, suffix = _MODEL_FILES[to]
-    if is_adapter:
-        stem = "adapter_model"
-    elif checkpoint.files[0].source.name.startswith("diffusion_pytorch_model"):
-        stem = "diffusion_pytorch_model"
-    return stem + suffix
-
-
-def _dense(tensors: Mapping[str, AnyTensor]) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
-
-
-def _metadata(checkpoint: Checkpoint) -> dict[str, str]:
-    """All the metadata of one safetensors file. Of shards only the format, as other entries may describe one shard."""
-    if len(checkpoint.files) == 1:
-        return checkpoint.files[0].metadata
-    formats = [file.metadata["format"] for file in checkpoint.files if "format" in file.metadata]
-    return {"format": formats[0]} if formats else {}
+def _for_whole_adapter(finding: Finding) -> Finding:
+    """That a LoRA run did not save its frozen base model is no warning, since the adapter does not need it."""
+    return replace(finding, severity=Severity.NOTE) if finding.code == Code.PARTIAL_WEIGHTS else finding
 
 
 def _base_in_destination(plan: Plan) -> list[Finding]:
@@ -137,14 +156,43 @@ def _base_in_destination(plan: Plan) -> list[Finding]:
     return [warning(Code.OUTPUT_EXISTS, str(plan.destination.path), message, help)]
 
 
-def _size_hint(conversion: Conversion, selected: Selected) -> list[str]:
+def _without_config(conversion: Conversion, file: ModelFile, description: Description) -> list[Finding]:
+    """Warn if a folder that was asked for as a model lacks its config. No library can open such a folder."""
+    path, config = conversion.checkpoint.path, file.library.config
+    if config in description.files or (conversion.destination.path / config).exists():
+        return []
+    if file.library is PEFT:
+        message = f"it is a PEFT adapter without its {config}, which has settings that the weights do not show"
+        help = f"give the run's {config} with --config, or name one file with -o to get all the live tensors"
+        if conversion.options.to == "hf":
+            raise refusal(Code.MISSING_FILE, path, message, f"give the run's {config} with --config")
+        return [warning(Code.MISSING_FILE, path, message, help)]
+    if conversion.options.to != "hf":
+        return []
+    message = f"it has no {config}, so from_pretrained cannot open the output, and the tensors keep their names"
+    return [warning(Code.MISSING_FILE, path, message, "add --config with the base model's folder or hf:// path")]
+
+
+def _folder_hints(conversion: Conversion, file: ModelFile, description: Description) -> list[str]:
+    hints = []
+    if file.variant:
+        hints.append(f"this is the variant {quote(file.variant)}, which from_pretrained opens only if given variant=")
+    has_config = CONFIG in description.files or (conversion.destination.path / CONFIG).exists()
+    if not has_config and file.library is not PEFT and conversion.options.to != "hf":
+        hints.append(f"the folder has no {CONFIG}; for from_pretrained, add --config with the base model's folder")
+    return hints
+
+
+def _size_hint(conversion: Conversion, plan: Plan) -> list[str]:
     """Tell how to get the 16-bit model, if the output is the fp32 masters of a 16-bit run."""
     options, trained = conversion.options, conversion.checkpoint.training_dtype
-    if options.selection.dtype or trained not in (BFLOAT16, FLOAT16) or main_dtype(selected.tensors) != FLOAT32:
+    if options.selection.dtype or trained not in (BFLOAT16, FLOAT16) or main_dtype(plan.tensors) != FLOAT32:
+        return []
+    if options.to == "hf":
         return []
     flag = next(flag for flag, dtype in DTYPE_FLAGS.items() if dtype == trained)
     hint = f"these are the fp32 masters of a run in {flag}; for half the size"
-    if len(options.paths) > 1 or options.with_state or not options.takes_everything:
+    if len(options.paths) > 1 or options.with_state or options.config or not options.takes_everything:
         return [f"{hint}, add --dtype {flag}"]  # A command of ours would lack the other paths and flags.
     return [Help(hint, command("convert", conversion.checkpoint.path, "--to", options.to, "--dtype", flag))]
 
@@ -154,7 +202,7 @@ def _with_state(plan: Plan, conversion: Conversion, companions: list[OutputFile]
     from ckpt_doctor.converters.saved_state.writer import plan_state
 
     checkpoint = conversion.checkpoint
-    state = plan_state(checkpoint, conversion.files, _dense(plan.tensors), whole_folder=conversion.file is None)
+    state = plan_state(checkpoint, conversion.files, dense(plan.tensors), whole_folder=conversion.file is None)
     copied = {output.name for output in companions}
     left_out = [name for name in state.passed_over if name not in copied]
     return replace(
@@ -166,7 +214,20 @@ def _with_state(plan: Plan, conversion: Conversion, companions: list[OutputFile]
     )
 
 
-def _resume_state_beside(checkpoint: Checkpoint) -> list[str]:
-    """The optimizer's and such files. The training arguments are not among them, as they are written as JSON."""
-    beside = (name for folder in checkpoint.model_folders for name in folder.files)
-    return [name for name in beside if names.STATE_FILE.fullmatch(name) and name != names.TRAINING_ARGS]
+def _not_carried_over(conversion: Conversion, companions: list[OutputFile]) -> list[str]:
+    """The files and folders beside the weights that the output lacks, other than copies of the same weights."""
+    checkpoint = conversion.checkpoint
+    carried = {output.name.partition("/")[0] for output in companions} | {names.TRAINING_ARGS, LATEST}
+    read = {file.path for file in checkpoint.files}
+    left_out = []
+    for folder in checkpoint.model_folders:
+        for name, source in folder.files.items():
+            file = model_file(name)
+            is_copy = file is not None and not file.variant
+            if name not in carried and source.path not in read and not is_copy and not name.startswith("."):
+                left_out.append(name)
+        for name, child in folder.folders.items():
+            is_read = any(path.startswith(child.join("")) for path in read)
+            if name not in carried and not is_read and not names.is_ignored_folder(name):
+                left_out.append(f"{name}/")
+    return list(dict.fromkeys(left_out))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+from ckpt_doctor.converters.model_files import index_name
 from ckpt_doctor.converters.writers.base import OutputFile, SmallFile
 from ckpt_doctor.core.tensors.computed import Computed
 from ckpt_doctor.core.tensors.recipes import AnyTensor
@@ -20,7 +21,7 @@ def sharded(
     stem, _, suffix = name.rpartition(".")
     shards = {f"{stem}-{number:05}-of-{len(groups):05}.{suffix}": group for number, group in enumerate(groups, 1)}
     files = [make(shard, group) for shard, group in shards.items()]
-    return [*files, index_file(f"{name}.index.json", shards)]
+    return [*files, index_file(index_name(name), shards)]
 
 
 def index_file(name: str, shards: Mapping[str, Mapping[str, AnyTensor | Computed]]) -> SmallFile:

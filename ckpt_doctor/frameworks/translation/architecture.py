@@ -160,14 +160,15 @@ def find_architecture(config: Config, names: Collection[str]) -> Architecture | 
 
     None if the table lacks the model type.
     """
-    classes, model_type = table()["classes"], config.get("model_type")
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str):
+        return None
+    classes = table()["classes"]
     match config.get("architectures"):
         case [str(named), *_]:
             name = named.removeprefix("FSDP")  # FSDP2 gives the model a class of its own.
             if name in classes and classes[name].get("type") == model_type:
                 return Architecture(name, config)
-    if not isinstance(model_type, str):
-        return None
     base, *heads = (by_type.get(model_type) for by_type in table()["tasks"].values())
     others = [name for name, entry in classes.items() if entry.get("type") == model_type]
     with_head = [name for name in (*heads, *others) if name in classes and name != base]

@@ -157,12 +157,13 @@ def _require_no_dependents(tensors: Mapping[str, AnyTensor], groups: Mapping[str
     for group in groups.values():
         if group.rule and any(step["step"] != "keep" for step in group.rule.steps):
             rearranged.update(group.names)
+    lengths = set(map(len, rearranged))
     for name in tensors:
         if name in rearranged:
             continue
-        for separator in re.finditer("[._]", name):
-            owner = name[: separator.start()]
-            if owner in rearranged:
+        for length in lengths:
+            owner = name[:length]
+            if owner in rearranged and name[length] in "._":
                 raise _in_part(f"{owner} has to be rearranged, and no rule says what then becomes of {name}", path)
 
 

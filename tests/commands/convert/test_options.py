@@ -244,6 +244,12 @@ def test_a_weight_that_zero3_never_saved_is_refused_with_advice_that_works(tmp_p
 
 
 def test_the_size_hint_never_offers_a_command_that_lacks_the_users_flags():
-    (note,) = convert(target("zero2-w2-bf16"), include="blocks.*", dry_run=True).notes
+    *_, note = convert(target("zero2-w2-bf16"), include="blocks.*", dry_run=True).notes
 
     assert note.endswith("add --dtype bf16")
+
+
+def test_an_output_that_ends_in_pth_tar_is_a_file(tmp_path):
+    convert(saved(tmp_path, {"state_dict": {"w": torch.ones(2)}}), "torch", tmp_path / "best.pth.tar")
+
+    assert torch.load(tmp_path / "best.pth.tar")["state_dict"]["w"].tolist() == [1, 1]

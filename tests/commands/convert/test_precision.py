@@ -32,6 +32,12 @@ QUANTIZED_LAYERS = {
     "hqq": {"W_q": BYTES, "scale": HALF, "zero": HALF},
     "aqlm": {"codes": WORDS.short(), "codebooks": HALF, "scales": HALF},
     "quanto": {"weight._data._data": BYTES, "weight._scale": HALF, "weight._shift": HALF},
+    "marlin": {"B": WORDS, "s": HALF},
+    "exl3": {"trellis": WORDS.short(), "suh": HALF, "svh": HALF},
+    "smoothquant": {"weight": BYTES.char(), "a": FINE, "b": FINE},
+    "quantizer-module": {"weight": FLOAT8, "weight_quantizer.scale": FINE},
+    "awq-activation": {"act.scales": HALF},
+    "fake-quantization": {"weight_fake_quant.scale": FINE},
     "mlx": {"weight": WORDS, "scales": HALF, "biases": HALF},
 }
 

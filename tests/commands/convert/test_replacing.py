@@ -21,7 +21,6 @@ TORCH = {"to": "torch"}
     [
         (OLD, {}, NEW, TORCH),
         (OLD, SHARDS, NEW, TORCH),
-        (OLD, TORCH | SHARDS, NEW, {}),
         (LORA, {}, NEW, {}),
         (LORA, {}, LORA, TORCH),
     ],
@@ -36,16 +35,50 @@ def test_force_leaves_nothing_that_from_pretrained_could_load_instead(tmp_path, 
     assert any("--force removes" in note for note in result.notes)
 
 
-def test_variants_of_the_old_weights_go_and_other_weights_stay(tmp_path):
+def test_weights_that_from_pretrained_would_not_prefer_stay_and_are_warned_of(tmp_path):
     convert(OLD, output=tmp_path)
-    variants = ["model.fp16.safetensors", "model.bf16-00001-of-00002.safetensors", "model.safetensors.index.bf16.json"]
-    others = ["model_ema.safetensors", "head.bin", "model.onnx"]
-    for name in variants + others:
+    models = ["model.best.safetensors", "model.safetensors.index.bf16.json", "pytorch_model.bin"]
+    others = ["model_ema.safetensors", "model.bin", "model.q8_0.bin", "model.onnx"]
+    for name in models + others:
         (tmp_path / name).write_text("{}")
 
-    convert(NEW, output=tmp_path, force=True)
+    (finding,) = convert(NEW, output=tmp_path, force=True).findings
 
-    assert [name for name in variants + others if (tmp_path / name).exists()] == others
+    assert all((tmp_path / name).exists() for name in models + others)
+    assert [name for name in models + others if f" {name}," in finding.message] == models
+
+
+def test_force_removes_nothing_from_the_folder_of_an_input(tmp_path):
+    convert(OLD, output=tmp_path)
+    before = contents(tmp_path)
+
+    result = convert(saved(tmp_path, {"w": torch.ones(2)}, "ema.pt"), "torch", tmp_path, include="*", force=True)
+
+    assert contents(tmp_path).items() > before.items()
+    assert any("model.safetensors" in finding.message for finding in result.findings)
+
+
+@pytest.mark.parametrize(
+    ("old", "to", "name", "winner"),
+    [(OLD, "torch", "pytorch_model.bin", "model.safetensors"), (LORA, "safetensors", "model.safetensors", "adapter")],
+)
+def test_one_output_file_is_warned_of_what_would_win_over_it(tmp_path, old, to, name, winner):
+    convert(old, output=tmp_path)
+    before = contents(tmp_path)
+
+    (finding,) = convert(NEW, to, tmp_path / name, force=True, torch="2.13").findings
+
+    assert (finding.code, winner in finding.message) == ("output-exists", True)
+    assert contents(tmp_path).items() > before.items()
+
+
+def test_a_config_and_a_step_that_stay_from_the_replaced_weights_are_warned_of(tmp_path):
+    convert(OLD, output=tmp_path / "out")
+
+    (finding,) = convert(saved(tmp_path, {"w": torch.ones(2)}), output=tmp_path / "out", force=True).findings
+
+    assert "config.json" in finding.message and "trainer_state.json" in finding.message
+    assert (tmp_path / "out/config.json").exists()
 
 
 def test_without_force_other_weights_stay_and_are_warned_of(tmp_path):

@@ -34,6 +34,8 @@ REPORTS = {
     "scan-cut-shard": ("hf-zero3-w8-llama", "scan checkpoint-4/global_step4 --torch 2.13", cut_a_shard),
     "scan-crashed-run": ("hf-crash-tensor-plain", "scan --torch 2.13", None),
     "convert-zero3": ("hf-zero3-w8-llama", "convert checkpoint-4 --to safetensors -o out", None),
+    "convert-hf": ("hf-zero2-w2-qwen2", "convert checkpoint-4 --to hf -o out", None),
+    "convert-lora-verbose": ("hf-zero3-w3-lora", "convert checkpoint-4 --to hf -o out -v", None),
     "convert-cut-shard": ("hf-zero3-w8-llama", "convert checkpoint-4 --to safetensors -o out", cut_a_shard),
     "convert-lightning": ("lightning-namespace", "convert epoch=1-step=6.ckpt --to safetensors", None),
     "show-crashed-run": ("hf-crash-tensor-plain", "show", None),

@@ -1,0 +1,109 @@
+"""A checkpoint's tensors as `save_pretrained` of transformers would write them, with the config that describes them."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from ckpt_doctor.core.codes import Code
+from ckpt_doctor.core.findings import Finding, refusal, warning
+from ckpt_doctor.core.tensors.names import unwrapping
+from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
+from ckpt_doctor.core.text import listed
+from ckpt_doctor.frameworks.translation.architecture import Architecture, find_architecture, table
+from ckpt_doctor.frameworks.translation.steps import Config
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+
+
+@dataclass
+class SavedModel:
+    tensors: dict[str, AnyTensor]
+    config: Config | None
+    """None if none was given, and the checkpoint records none."""
+    left_out: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def saved_model(
+    checkpoint: Checkpoint, tensors: Mapping[str, AnyTensor], config: Config | None, origin: Collection[str] = ()
+) -> SavedModel:
+    """Bring the wanted `tensors` of a checkpoint under the names that transformers saves.
+
+    `origin` has the names in a file of the same model, such as the one that the run started from.
+    """
+    model = SavedModel(unwrapped(tensors, checkpoint.path), config)
+    if config is None or "model_type" not in config:
+        return model
+    architecture = find_architecture(config, model.tensors)
+    if architecture is None:
+        model.remarks.append(
+            f"the model type {str(config['model_type'])[:80]} is not in our table of transformers "
+            f"{table()['release']}, so the tensors keep their names, and tied ones are all written"
+        )
+        return model
+    if config.get("architectures") == [f"FSDP{architecture.name}"]:
+        model.config = {**config, "architectures": [architecture.name]}
+    if architecture.find_live(model.tensors):
+        _drop_copies(model, architecture, {name: name for name in model.tensors}, checkpoint.path)
+        model.tensors = _like(architecture, model.tensors, origin).to_saved(model.tensors, checkpoint.path)
+    else:
+        _drop_copies(model, architecture, _by_live_name(architecture, model.tensors), checkpoint.path)
+    return model
+
+
+def unwrapped(tensors: Mapping[str, AnyTensor], path: str) -> dict[str, AnyTensor]:
+    """The tensors without what torch.compile, DDP and the like have added to their names."""
+    renaming = unwrapping(tensors)
+    renamed = {renaming.apply(name): tensor for name, tensor in tensors.items()}
+    if len(renamed) < len(tensors):
+        message = f"without {listed(renaming.parts)} some tensors would have the same name"
+        raise refusal(Code.NAME_CLASH, path, message, "leave one of each pair out with --exclude")
+    return renamed
+
+
+def _like(architecture: Architecture, live: Collection[str], origin: Collection[str]) -> Architecture:
+    """The architecture that gives the names of `origin` back, if those are of this model and not live themselves."""
+    if not origin or architecture.find_live(origin):
+        return architecture
+    loaded = Architecture(architecture.name, architecture.config, origin)
+
+    def hits(candidate: Architecture) -> int:
+        return sum(candidate.saved_names(name)[0].replace("*", "0") in origin for name in live)
+
+    return loaded if hits(loaded) > hits(architecture) else architecture
+
+
+def _by_live_name(architecture: Architecture, names: Collection[str]) -> dict[str, str]:
+    """For tensors that have their saved names already. Experts are never tied, and there can be very many."""
+    return {architecture.live_names(name)[0]: name for name in names if ".experts." not in name}
+
+
+def _drop_copies(model: SavedModel, architecture: Architecture, names: Mapping[str, str], path: str) -> None:
+    """Leave out what loading fills in by itself. `names` gives each tensor's name by its live one."""
+    dropped = [names[name] for name in sorted(architecture.unsaved) if name in names]
+    differing = []
+    for copy, original in architecture.ties(names).items():
+        if _are_equal(model.tensors[names[copy]], model.tensors[names[original]]):
+            dropped.append(names[copy])
+        else:
+            differing.append(f"{names[copy]} and {names[original]}")
+    for name in dict.fromkeys(dropped):
+        del model.tensors[name]
+        model.left_out.append(name)
+    if differing:
+        message = f"the config ties {listed(differing, 2)}, but their values differ, so both are written"
+        help = 'set "tie_word_embeddings": false in the output\'s config.json, or a loader may use one for both'
+        model.findings.append(warning(Code.MODEL_MISMATCH, path, message, help))
+
+
+def _are_equal(first: AnyTensor, second: AnyTensor) -> bool:
+    """Compare the values unless they are the same bytes. FSDP saves a tied weight twice, and a run can untie it."""
+    if not isinstance(first, Tensor) or not isinstance(second, Tensor):
+        return False
+    if first.identity == second.identity:
+        return True
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    from ckpt_doctor.core.tensors.reading import read_bands
+
+    bands = zip(read_bands(first), read_bands(second), strict=True)
+    return all(one.tobytes() == other.tobytes() for one, other in bands)
