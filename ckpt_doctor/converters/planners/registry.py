@@ -8,6 +8,7 @@ from ckpt_doctor.converters.plan import Plan
 from ckpt_doctor.converters.planners.conversion import Conversion
 from ckpt_doctor.converters.planners.json import is_json_export, plan_json
 from ckpt_doctor.converters.planners.lightning import plan_lightning
+from ckpt_doctor.converters.planners.merge import plan_merge
 from ckpt_doctor.converters.planners.parts import plan_parts, root_of_parts
 from ckpt_doctor.converters.planners.restore import plan_restore
 from ckpt_doctor.converters.planners.rewrite import plan_rewrite
@@ -17,6 +18,8 @@ from ckpt_doctor.core.values.descent import collector_paused
 
 
 class Mode(Enum):
+    MERGE = auto()
+    """A LoRA adapter added to its base, as a folder for `from_pretrained`."""
     LIGHTNING = auto()
     """One file that Lightning's `load_from_checkpoint` opens."""
     WEIGHTS = auto()
@@ -32,6 +35,7 @@ class Mode(Enum):
 
 
 _PLANNERS: dict[Mode, Callable[[Conversion], Plan]] = {
+    Mode.MERGE: plan_merge,
     Mode.LIGHTNING: plan_lightning,
     Mode.WEIGHTS: plan_weights,
     Mode.REWRITE: plan_rewrite,
@@ -51,6 +55,8 @@ def make_plan(options: ConvertOptions) -> Plan:
 
 
 def mode_of(conversion: Conversion) -> Mode:
+    if conversion.options.merge_into is not None:
+        return Mode.MERGE
     if conversion.options.to == "lightning":
         return Mode.LIGHTNING
     wants_all_as_torch = conversion.options.to == "torch" and conversion.options.takes_everything

@@ -12,7 +12,7 @@ from zlib_ng.zlib_ng import crc32
 from ckpt_doctor.core.io.sources import ReadAhead, Reader, Zeros
 from ckpt_doctor.core.io.storages import BLOCK, Storage
 from ckpt_doctor.core.tensors.computed import Computed
-from ckpt_doctor.core.tensors.dtypes import DTYPES, DType
+from ckpt_doctor.core.tensors.dtypes import DTYPES, FLOAT32, DType
 from ckpt_doctor.core.tensors.recipes import Region, Shape, Tensor, row_major
 
 ZIP_HEADER_ROOM = 1024
@@ -203,7 +203,7 @@ class ComputedTile(Task):
         formula, dtype = self.tensor.formula, self.tensor.dtype
         offset = self.offset + self.rows.start * formula.row_length * dtype.size
         for block in formula.blocks(self.rows):
-            exact = DTYPES[block.dtype.name]
+            exact = FLOAT32 if block.itemsize == FLOAT32.size else DTYPES["float64"]
             data = _cast_bytes(block.reshape(-1).view(exact.opaque), exact, dtype, self.name, done)
             writer.write(self.target, offset, data)
             offset += len(data)

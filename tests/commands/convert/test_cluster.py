@@ -16,6 +16,7 @@ from ckpt_doctor.backends import dask
 from tests.support.cases import contents, target
 from tests.support.conversions import refusal_of, saved
 from tests.support.faults import flip
+from tests.support.loras import saved_base, with_lora
 from tests.support.servers import serving
 
 pytestmark = pytest.mark.slow
@@ -45,6 +46,17 @@ def test_a_cluster_writes_the_bytes_of_a_local_run(cluster, tmp_path, case):
     convert(target(case), output=tmp_path / "local", max_shard_size="5KB")
 
     convert(target(case), output=tmp_path / "remote", max_shard_size="5KB", dask=cluster.scheduler_address)
+
+    assert contents(tmp_path / "remote") == contents(tmp_path / "local")
+
+
+def test_a_cluster_merges_a_lora_as_a_local_run_does(cluster, tmp_path):
+    kind = saved_base(tmp_path / "base")
+    with_lora(kind.from_pretrained(tmp_path / "base"), use_dora=True).save_pretrained(tmp_path / "adapter")
+    options = {"merge_into": tmp_path / "base", "max_shard_size": "5KB"}
+    convert(tmp_path / "adapter", output=tmp_path / "local", **options)
+
+    convert(tmp_path / "adapter", output=tmp_path / "remote", dask=cluster.scheduler_address, **options)
 
     assert contents(tmp_path / "remote") == contents(tmp_path / "local")
 

@@ -1,0 +1,1 @@
+"""Adding a LoRA adapter to the weights of its base model."""

@@ -1,0 +1,38 @@
+"""The files beside the merged weights: the base's, but for the tokenizer if the adapter was saved with one."""
+
+from ckpt_doctor.converters.companions import copies_of
+from ckpt_doctor.converters.description import Description, describe
+from ckpt_doctor.converters.merging.base import Base
+from ckpt_doctor.converters.merging.merge import Merged
+from ckpt_doctor.converters.output_checks import as_warnings, check_model
+from ckpt_doctor.converters.precision import main_dtype
+from ckpt_doctor.converters.writers.base import OutputFile
+from ckpt_doctor.core.codes import Code
+from ckpt_doctor.core.findings import Finding, warning
+from ckpt_doctor.frameworks.libraries.peft import PEFT
+from ckpt_doctor.frameworks.libraries.transformers import CONFIG
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+
+
+def merged_files(
+    merged: Merged, base: Base, adapter: Checkpoint, output: str
+) -> tuple[list[OutputFile], list[Finding]]:
+    """The config, the tokenizer and so on, and what `scan` would find in them beside the merged weights."""
+    description = _describe(merged, base, adapter).without(PEFT.config)
+    outputs, findings = copies_of(description.files, main_dtype(merged.outline))
+    findings += as_warnings(check_model(description, merged.outline, output))
+    if merged.has_new_tokens and not any("tokenizer_config.json" in folder.files for folder in adapter.model_folders):
+        message = "the adapter has a vocabulary of another size than the base, and no tokenizer lies beside it"
+        help = "save the tokenizer of the run into the output with save_pretrained"
+        findings.append(warning(Code.MODEL_MISMATCH, adapter.path, message, help))
+    return outputs, findings
+
+
+def _describe(merged: Merged, base: Base, adapter: Checkpoint) -> Description:
+    if base.folder is None:
+        return describe([*adapter.model_folders, *base.checkpoint.model_folders])
+    description = describe(adapter.model_folders, base.folder.path)
+    source = base.folder.files[CONFIG]
+    if merged.config != base.config:
+        return description.with_config(merged.config, source.path)
+    return Description({**description.files, CONFIG: source}, description.folders)
