@@ -42,6 +42,8 @@ class ConvertOptions:
             raise misuse("--with-state", "it writes safetensors and JSON", "use it with --to safetensors")
         if self.merge_into is not None and self.to != "hf":
             raise misuse("--merge-into", "it writes a folder for from_pretrained", f"leave out --to {self.to}")
+        if self.config is not None and self.to == "lightning":
+            raise misuse("--config", "a Lightning checkpoint has no config.json", "leave it out")
         if self.config == "":
             raise misuse("--config", "it is empty", "give a config.json or a model's folder, or leave it out")
         if self.restore_objects and self.to != "torch":

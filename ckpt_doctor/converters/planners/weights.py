@@ -66,12 +66,14 @@ def _is_state_only(conversion: Conversion) -> bool:
 
 
 def _adapter(conversion: Conversion, description: Description) -> Adapter | None:
-    """One file is a state dict, so there a PEFT model stays whole unless its config says that it is an adapter's."""
-    given = description.files.get(PEFT.config) if conversion.options.config is not None else None
+    """Without an adapter's config, a PEFT model stays whole if one file, its state or certain names are asked for."""
+    options = conversion.options
+    given = description.files.get(PEFT.config) if options.config is not None else None
     adapter = find_adapter(conversion.checkpoint, conversion.files, given)
-    if adapter and adapter.config is None and (conversion.destination.is_file or conversion.options.with_state):
-        return None
-    return adapter
+    if adapter is None or adapter.config is not None:
+        return adapter
+    is_by_name = bool(options.selection.include or options.selection.exclude or options.selection.renaming.parts)
+    return None if conversion.destination.is_file or options.with_state or is_by_name else adapter
 
 
 def _model_file(conversion: Conversion, description: Description, adapter: Adapter | None) -> ModelFile:
@@ -129,6 +131,8 @@ def _with_weights(
     if is_adapter:
         findings += _base_in_destination(plan)
     if not destination.is_file:
+        if not is_adapter:
+            findings += _peft_model_as_whole(plan, options.to)
         findings += _without_config(conversion, file, description)
         remarks += _folder_hints(conversion, file, description)
     return replace(
@@ -154,6 +158,17 @@ def _base_in_destination(plan: Plan) -> list[Finding]:
     message = f"it also has {listed(fold_numbers(models))}, which from_pretrained may take as the adapter's base"
     help = "unless that is the base model, move it away"
     return [warning(Code.OUTPUT_EXISTS, str(plan.destination.path), message, help)]
+
+
+def _peft_model_as_whole(plan: Plan, to: str) -> list[Finding]:
+    """Object to PEFT's live names in a model's file, which loads with random weights in place of all of them."""
+    if not any(name.startswith(("base_model.model.", "prompt_encoder.")) for name in plan.tensors):
+        return []
+    message = "it is a whole PEFT model whose adapter was not taken out, so from_pretrained would not find its weights"
+    help = f"give its {PEFT.config} with --config, or load it with load_state_dict and call PEFT's save_pretrained"
+    if to == "hf":
+        raise refusal(Code.MODEL_MISMATCH, plan.source, message, help)
+    return [warning(Code.MODEL_MISMATCH, plan.source, message, help)]
 
 
 def _without_config(conversion: Conversion, file: ModelFile, description: Description) -> list[Finding]:

@@ -154,7 +154,9 @@ def _saved_names(checkpoint: Checkpoint, folder: Folder | None, settings: Mappin
 
 def _has_saved_names(names: list[str]) -> bool:
     """Whether these are of `get_peft_model_state_dict` already, as FSDP's saves of only the adapter are."""
-    return any(map(_SAVED_LORA.search, names)) or (bool(names) and all(name.startswith(_PEFT_MODEL) for name in names))
+    if any(map(_SAVED_LORA.search, names)):
+        return True
+    return bool(names) and all(name.startswith(_PEFT_MODEL) and ".base_layer." not in name for name in names)
 
 
 def _prompt_names(names: dict[str, str]) -> dict[str, str]:

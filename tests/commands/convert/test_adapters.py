@@ -120,6 +120,21 @@ def test_a_whole_peft_model_without_its_config_never_becomes_a_model_file(tmp_pa
     assert_identical(converted(path), model.state_dict())
 
 
+@pytest.mark.parametrize("method", ["another name", "computed prompt"])
+def test_a_peft_model_whose_adapter_cannot_be_taken_out_is_never_written_in_silence(tmp_path, method):
+    import peft
+
+    if method == "another name":
+        model = peft.get_peft_model(tiny_llama(), peft.IA3Config(), adapter_name="mine")
+    else:
+        model = peft.get_peft_model(tiny_llama(), peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    model.active_peft_config.save_pretrained(tmp_path / "save")
+    path = saved(tmp_path / "save", model.state_dict(), "pytorch_model.bin")
+
+    assert "PEFT" in refusal_of(path, to="hf").message
+    assert any("PEFT" in finding.message for finding in convert(path, output=tmp_path / "out").findings)
+
+
 def test_a_learned_prompt_gets_the_name_that_peft_saves(tmp_path):
     import peft
 
