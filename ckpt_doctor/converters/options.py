@@ -16,6 +16,7 @@ from ckpt_doctor.loaders.layouts.checkpoint import WeightChoice
 
 Strings = str | Sequence[str]
 TARGETS = ("safetensors", "torch", "hf", "lightning")
+_SHARD_SIZE_OF_HF = 5_000_000_000
 _SIZE = re.compile(r"(?P<number>[0-9]{1,20}(?:\.[0-9]+)?) ?(?:(?P<unit>[KMGT])(?P<binary>I)?)?B?")
 
 
@@ -53,6 +54,13 @@ class ConvertOptions:
     def format(self) -> str:
         """The format of the weights' files: safetensors or torch."""
         return "torch" if self.to in ("torch", "lightning") else "safetensors"
+
+    @property
+    def shard_size(self) -> int | None:
+        """The most bytes in one file of weights. None if there is no bound."""
+        if self.max_shard_size is None and self.to == "hf":
+            return _SHARD_SIZE_OF_HF
+        return self.max_shard_size
 
     @property
     def takes_everything(self) -> bool:

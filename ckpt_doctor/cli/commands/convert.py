@@ -37,7 +37,7 @@ from ckpt_doctor.converters.options import TARGETS
 @click.option("--force", is_flag=True, help="Replace existing output.")
 @click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Threads that read and write.")
 @click.option("--dask", metavar="ADDRESS", help="Run on the Dask cluster with this scheduler.")
-@click.option("-v", "--verbose", is_flag=True, help="List every file, change and note.")
+@options.verbose
 @options.limits
 @options.as_json
 def convert(paths: tuple[str, ...], as_json: bool, verbose: bool, **arguments: Any) -> None:

@@ -22,8 +22,6 @@ from ckpt_doctor.frameworks.translation.saving import saved_model
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
-_SHARD_SIZE_OF_HF = 5_000_000_000
-
 
 @dataclass
 class Export:
@@ -65,10 +63,7 @@ def export_weights(
     export.findings += _check(checkpoint, selected, export.description, options)
     export.findings += check_values(checkpoint, files)
 
-    shard_size = options.max_shard_size
-    if options.to == "hf" and shard_size is None:
-        shard_size = _SHARD_SIZE_OF_HF
-    _lay_out(export, checkpoint, name, shard_size if may_shard else None, options)
+    _lay_out(export, checkpoint, name, options.shard_size if may_shard else None, options)
     return export
 
 
