@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 from ckpt_doctor.analyzer.examination import Examination
 from ckpt_doctor.analyzer.saves import good_saves, in_order, is_one_run
 from ckpt_doctor.analyzer.summary import is_convertible
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding
 from ckpt_doctor.core.help import Command, Help, command
+from ckpt_doctor.loaders.discovery.registry import layout_of
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import FileFormat
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
@@ -31,16 +33,31 @@ def main_checkpoint(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
     return None
 
 
+def final_model(found: Examination) -> list[Checkpoint]:
+    """The weights that a run left in its own folder, beside its saves."""
+    if len(found.surveys) != 1 or not found.saves:
+        return []
+    saved = {checkpoint for save in found.saves for checkpoint in save.loaded.checkpoints}
+    outside = (each for each in found.checkpoints if each not in saved and each.model_folders)
+    return [each for each in outside if each.model_folders[-1].path == found.surveys[0].path]
+
+
 def export_command(found: Examination, paths: list[str]) -> Command | None:
     """The command that gives the model, unless there is none to be had or it lies there as safetensors already."""
     checkpoints: Sequence[Checkpoint] = found.checkpoints
     saves = in_order(found.saves)
-    if len(saves) > 1:
+    if final := final_model(found):
+        checkpoints = final
+    elif len(saves) > 1:
         good = good_saves(saves)
         if not good or not is_one_run(saves):
             return None
         checkpoints, paths = good[-1].loaded.checkpoints, [good[-1].path]
-    elif saves and saves[0].diverged:
+    if any(
+        finding.code == Code.DIVERGED and finding.path == each.path
+        for finding in found.findings
+        for each in checkpoints
+    ):
         return None
     checkpoint = main_checkpoint(checkpoints)
     if checkpoint is None or not is_convertible(checkpoint, FileCache()):
@@ -72,10 +89,12 @@ def allowlist_flags(scan: "Scan") -> list[str] | None:
 
 
 def with_working_command(finding: Finding, found: Examination, files: FileCache) -> Finding:
-    """The finding, with the --key that its offer to export its own file needs, or without an offer that would fail."""
+    """The finding, with the --key that its offer needs, or without an offer that would fail."""
     offer = finding.help.command
-    if not isinstance(offer, Command) or offer.verb != "convert" or offer.arguments[1:] != ("--to", "safetensors"):
+    if not isinstance(offer, Command):
         return finding
+    if offer.verb == "repair" and finding.code == Code.TRUNCATED and _is_cut_share(finding.path, found):
+        return replace(finding, help=Help("copy it again, or use an earlier checkpoint"))
     if offer != command("convert", finding.path, "--to", "safetensors"):
         return finding
     checkpoint = next(
@@ -86,3 +105,11 @@ def with_working_command(finding: Finding, found: Examination, files: FileCache)
     if checkpoint is not None and checkpoint.no_weights and checkpoint.lacks_weights(Reason.SEVERAL):
         return replace(finding, help=Help(finding.help.words, checkpoint.no_weights.finding.help.command))
     return replace(finding, help=finding.help.without_offer())
+
+
+def _is_cut_share(path: str, found: Examination) -> bool:
+    """Whether it is one rank's file that has lost data. That holds a share of every tensor, so none survives."""
+    if not layout_of(path.rpartition("/")[2]).has_ranks:
+        return False
+    file = next((file for file in found.files if file.path == path), None)
+    return file is not None and any(storage.lost for storage in file.get_storages())

@@ -43,10 +43,8 @@ def scan_paths(
         found = _verified(found, python)
     judge = Judge(release, trust)
     judged = [judge.judge(file) for file in found.files]
-    findings = [
-        *found.findings,
-        *(with_working_command(finding, found, files) for _, each in judged for finding in each),
-    ]
+    findings = [*found.findings, *(finding for _, each in judged for finding in each)]
+    findings = [with_working_command(finding, found, files) for finding in findings]
     findings += [*filter(None, map(_note_on_choice, found.checkpoints)), *about_release]
     report = ScanReport(
         SCHEMA_VERSION,

@@ -48,9 +48,15 @@ def sample_values(loaded: Loaded, *, remote_too: bool = False) -> Sampled:
     for path, root in loaded.trees():
         if path not in remote:
             moments[path] = _moments_in(root)
+    # NaN weights make every moment NaN in the next step, which is no second event.
     diverged = {finding.path for finding in sampled.findings}
+    diverged_folders = {
+        each.model_folders[0].path for each in loaded.checkpoints if each.path in diverged and each.model_folders
+    }
     for path, tensors in moments.items():
-        if path not in diverged and (spoiled := _not_finite(tensors)):
+        if path in diverged or (path.rpartition("/")[0] or ".") in diverged_folders:
+            continue
+        if spoiled := _not_finite(tensors):
             message = (
                 f"{counted(len(spoiled), 'moment')} of the optimizer, such as {spoiled[0]}, became NaN or infinite"
             )

@@ -13,6 +13,8 @@ def last_logged(history: Any, key: str, at: int | None = None) -> float | None:
     for entry in reversed(_entries(history)):
         if at is not None and entry.get("step") != at:
             return None
+        if entry.get(key) == 0 and "grad_norm" in entry and not _is_finite(entry["grad_norm"]):
+            return math.nan  # Trainer filters NaN out of the loss, and logs the empty sum.
         if key in entry:
             return math.nan if entry[key] is None else _number(entry[key])
     return None
@@ -26,8 +28,7 @@ def onset_of_divergence(history: Any) -> str | None:
         for entry in reversed(_entries(history)):
             if key not in entry:
                 continue
-            value = _number(entry[key])
-            if value is not None and math.isfinite(value):
+            if _is_finite(entry[key]):
                 break
             first = entry.get("step")
         if type(first) is int:
@@ -40,6 +41,10 @@ def onset_of_divergence(history: Any) -> str | None:
 
 def _entries(history: Any) -> list[dict[str, Any]]:
     return [entry for entry in history if isinstance(entry, dict)] if isinstance(history, list) else []
+
+
+def _is_finite(value: Any) -> bool:
+    return is_number(value) and math.isfinite(value)
 
 
 def _number(value: Any) -> float | None:

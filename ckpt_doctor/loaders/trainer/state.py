@@ -100,7 +100,7 @@ def state_findings(text: StateText, path: str) -> Iterator[Finding]:
         )
     if text.non_finite:
         message = f"it has {counted(text.non_finite, 'bare NaN or Infinity', 'bare NaN or Infinity values')}"
-        help = Help("Trainer reads them, strict JSON parsers do not; to write null in their place", repair)
+        help = Help("strict JSON parsers refuse NaN, though Trainer reads it; to write null in its place", repair)
         yield warning(Code.NON_STANDARD_JSON, path, message, help)
     history = text.fields.get("log_history") or []
     quoted = text.quoted_tensors + sum(len(quoted_numbers(entry)) for entry in history)

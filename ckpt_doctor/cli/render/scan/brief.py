@@ -71,6 +71,8 @@ def _is_shown(finding: Finding, found: Examination) -> bool:
         return False
     if any(survey.path == finding.path for survey in found.surveys):
         return True
+    if finding.code == Code.NON_STANDARD_JSON:  # The NaN in the log of a diverged run is part of that event.
+        return not any(save.diverged for save in found.saves)
     if finding.code == Code.PARTIAL_WEIGHTS:
         return not any(model.is_adapter for model in found.models)
     return finding.code != Code.TOKENS_NOT_COUNTED

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from ckpt_doctor.analyzer.advice import final_model
 from ckpt_doctor.analyzer.report import FileReport, ScanReport
 from ckpt_doctor.analyzer.saves import good_saves, in_order, is_one_run
 from ckpt_doctor.analyzer.scanning import Scan
@@ -51,7 +52,10 @@ def headline(scan: Scan) -> str:
     if errors and not damage:
         return "Cannot tell: some of it could not be read."
     saves = in_order(found.saves)
-    if len(saves) > 1 and is_one_run(saves):
+    final = [model for model in found.models if model.path == found.surveys[0].path] if final_model(found) else []
+    if final and not damage and good_saves(saves) == saves:
+        words = _of_models(final)
+    elif len(saves) > 1 and is_one_run(saves):
         words = _of_run(saves, damage)
     elif len(saves) == 1 and (damage or _is_about_resuming(saves[0], report)):
         words = _of_save(saves[0], damage)

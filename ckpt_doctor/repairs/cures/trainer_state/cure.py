@@ -9,11 +9,11 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.text import counted, listed
 from ckpt_doctor.frameworks.trainer.checks import check_resume_fields, missing_for_resume
 from ckpt_doctor.frameworks.trainer.folder import RNG_FILE, TrainerFolder, still_leads_to
-from ckpt_doctor.loaders.trainer.fields import FIELDS, Version, fields_in, unknown_fields, wrong_fields
+from ckpt_doctor.loaders.trainer.fields import FIELDS, fields_in, unknown_fields, wrong_fields
 from ckpt_doctor.loaders.trainer.state import StateText, state_findings
 from ckpt_doctor.repairs.cure import FULL_DISK, Cure, RepairJob
 from ckpt_doctor.repairs.cures.trainer_state.rebuild import Rebuild
-from ckpt_doctor.repairs.cures.trainer_state.release import target_release
+from ckpt_doctor.repairs.cures.trainer_state.release import TargetRelease, target_release
 from ckpt_doctor.repairs.places import finished_path, is_inside
 
 _CONTROL_FLAGS = ("should_epoch_stop", "should_evaluate", "should_log", "should_save", "should_training_stop")
@@ -41,7 +41,7 @@ def cure_state(job: RepairJob, trainer: TrainerFolder) -> Cure | None:
     found = {key: value for key, value in sanitized(rebuild.state, path).items() if key in wanted or key not in FIELDS}
     state = {key: FIELDS[key].default for key in wanted} | found
 
-    if _lacks_batch_size(state, trainer, release.version):
+    if _lacks_batch_size(state, trainer, release):
         job.remarks.append(
             f"{path} cannot be rebuilt: no file records the batch size, and without it a resume raises TypeError."
             f' Put {{"train_batch_size": N}} into that file, with your per-device batch size, and run repair again.'
@@ -97,11 +97,11 @@ def _is_worth_writing(state: dict[str, Any], trainer: TrainerFolder) -> bool:
     return "global_step" in state or (not trainer.is_checkpoint and "log_history" in state)
 
 
-def _lacks_batch_size(state: dict[str, Any], trainer: TrainerFolder, version: Version) -> bool:
-    """Whether a resume would fail on the state. A guess will not do: older releases train on with the recorded size."""
-    return (
-        trainer.is_checkpoint and trainer.has_optimizer and version >= (4, 40) and state.get("train_batch_size") is None
-    )
+def _lacks_batch_size(state: dict[str, Any], trainer: TrainerFolder, release: TargetRelease) -> bool:
+    """Whether a resume would fail on the state. A guess will not do: some releases train on with the recorded size."""
+    if release.is_exact and release.version < (4, 40):
+        return False
+    return trainer.is_checkpoint and trainer.has_optimizer and state.get("train_batch_size", 0) is None
 
 
 def _prevention(job: RepairJob, trainer: TrainerFolder) -> str:
