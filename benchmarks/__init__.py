@@ -1,1 +1,1 @@
-"""Speed and memory beside the fastest peers. See docs/performance.md."""
+"""Speed and memory beside the fastest peers. See docs/reference/performance.md."""

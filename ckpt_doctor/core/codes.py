@@ -4,7 +4,7 @@ from enum import Enum
 
 
 class Code(str, Enum):
-    """Each is explained in docs/findings.md. A member equals, hashes and prints as its string."""
+    """Each is explained in docs/reference/findings.md. A member equals, hashes and prints as its string."""
 
     ACCESS_DENIED = "access-denied"
     AMBIGUOUS = "ambiguous"

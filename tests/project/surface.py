@@ -170,7 +170,7 @@ def _kind_of(hint):
 
 def _facts_of_names():
     # test_docs.py holds this page to the codes in the source.
-    for code in re.findall(r"^### (.+)", (PROJECT / "docs/findings.md").read_text(), re.MULTILINE):
+    for code in re.findall(r"^### (.+)", (PROJECT / "docs/reference/findings.md").read_text(), re.MULTILINE):
         yield f"code {code}"
     for name in DEFAULTS:
         yield f"limit {name}"

@@ -9,16 +9,16 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.limits import DEFAULTS
 
 PROJECT = Path(__file__).parents[2]
-PAGES = {path: path.read_text() for path in [PROJECT / "README.md", *PROJECT.glob("docs/*.md")]}
+PAGES = {path: path.read_text() for path in [PROJECT / "README.md", *PROJECT.glob("docs/**/*.md")]}
 FLAGS_OF_EVERY_COMMAND = {"--json", "--limit"}  # commands.md describes them once.
 
 
 def test_findings_md_has_exactly_the_codes_of_the_source():
-    assert set(Code) == set(re.findall(r"^### (.+)", PAGES[PROJECT / "docs/findings.md"], re.MULTILINE))
+    assert set(Code) == set(re.findall(r"^### (.+)", PAGES[PROJECT / "docs/reference/findings.md"], re.MULTILINE))
 
 
 def test_limits_md_has_the_defaults():
-    rows = re.findall(r"^\| `(.+?)` \| ([0-9,]+) \|", PAGES[PROJECT / "docs/limits.md"], re.MULTILINE)
+    rows = re.findall(r"^\| `(.+?)` \| ([0-9,]+) \|", PAGES[PROJECT / "docs/reference/limits.md"], re.MULTILINE)
 
     assert {name: int(value.replace(",", "")) for name, value in rows} == DEFAULTS
 

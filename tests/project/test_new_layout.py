@@ -1,4 +1,4 @@
-"""The steps that docs/architecture.md gives for a new layout are followed on a copy of the package."""
+"""The steps that docs/reference/architecture.md gives for a new layout are followed on a copy of the package."""
 
 import json
 import os
@@ -16,7 +16,7 @@ PROJECT = Path(__file__).parents[2]
 
 
 def test_a_new_layout_is_one_module_and_one_row(tmp_path):
-    section = (PROJECT / "docs/architecture.md").read_text().partition("## Adding a layout")[2]
+    section = (PROJECT / "docs/reference/architecture.md").read_text().partition("## Adding a layout")[2]
     module, row = re.findall(r"```(?:python|text)\n(.*?)```", section, re.DOTALL)[:2]
     package = shutil.copytree(PROJECT / "ckpt_doctor", tmp_path / "copy/ckpt_doctor")
     (package / "loaders/layouts/stages.py").write_text(module)

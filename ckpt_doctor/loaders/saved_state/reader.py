@@ -1,4 +1,4 @@
-"""The output of `convert --with-state`, as docs/state-format.md describes it."""
+"""The output of `convert --with-state`, as docs/reference/state-format.md describes it."""
 
 import json
 from dataclasses import dataclass
