@@ -14,10 +14,13 @@ from ckpt_doctor.converters.writers.base import OutputFile
 from ckpt_doctor.converters.writers.safetensors import SafetensorsFile
 from ckpt_doctor.converters.writers.sharding import sharded
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import CheckpointError, Finding, Severity
+from ckpt_doctor.core.findings import CheckpointError, Finding, Severity, warning
+from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.values.tree import Ordered
 from ckpt_doctor.frameworks.libraries.adapters import Adapter
+from ckpt_doctor.frameworks.translation.foreign.family import Family
+from ckpt_doctor.frameworks.translation.foreign.registry import family_of
 from ckpt_doctor.frameworks.translation.saving import saved_model
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
@@ -31,6 +34,8 @@ class Export:
     outputs: list[OutputFile] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    is_foreign: bool = False
+    """Whether the tensors keep another trainer's names, which no config describes."""
 
 
 def export_weights(
@@ -58,9 +63,13 @@ def export_weights(
         export.findings += saved.findings
         if saved.config is not None and saved.config != description.config:
             export.description = description.with_config(saved.config, checkpoint.path)
+    elif family := family_of(selected.tensors, description.config):
+        export.findings.append(_foreign_names(family, checkpoint.path, options))
+        export.is_foreign = True
     elif options.to == "safetensors" and adapter is None:
         export.findings += check_live_names(description, selected.tensors, checkpoint.path, options)
-    export.findings += _check(checkpoint, selected, export.description, options)
+    if not export.is_foreign:
+        export.findings += _check(checkpoint, selected, export.description, options)
     export.findings += check_values(checkpoint, files)
 
     _lay_out(export, checkpoint, name, options.shard_size if may_shard else None, options)
@@ -69,6 +78,15 @@ def export_weights(
 
 def dense(tensors: Mapping[str, AnyTensor]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
+
+
+def _foreign_names(family: Family, path: str, options: ConvertOptions) -> Finding:
+    message = f"the tensors keep {family.title}'s names and fusions, so from_pretrained cannot open the output"
+    help = Help("for a Hugging Face model, give --to hf")
+    if len(options.paths) == 1 and options.takes_everything:  # Otherwise our command would lack the other flags.
+        config = () if options.config is None else ("--config", options.config)
+        help = Help("write a Hugging Face model", command("convert", path, "--to", "hf", *config))
+    return warning(Code.LIVE_NAMES, path, message, help)
 
 
 def _check(

@@ -133,8 +133,9 @@ def _with_weights(
     if not destination.is_file:
         if not is_adapter:
             findings += _peft_model_as_whole(plan, options.to)
-        findings += _without_config(conversion, file, description)
-        remarks += _folder_hints(conversion, file, description)
+        findings += _without_config(conversion, file, export.description)
+        if not export.is_foreign:
+            remarks += _folder_hints(conversion, file, export.description)
     return replace(
         plan,
         outputs=export.outputs,

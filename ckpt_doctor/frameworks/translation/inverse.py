@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ckpt_doctor.core.tensors.operations import concatenate, permute, reshape, stack
+from ckpt_doctor.core.tensors.operations import concatenate, stack
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import natural_order
 from ckpt_doctor.frameworks.translation.architecture import Architecture
 from ckpt_doctor.frameworks.translation.rules import Rule, rename, rule_with_steps
-from ckpt_doctor.frameworks.translation.steps import STEPS, Columns, Config, Context
+from ckpt_doctor.frameworks.translation.steps import STEPS, Columns, Config, Context, in_halves
 
 
 class LiveGroup(NamedTuple):
@@ -75,19 +75,11 @@ def _undone(columns: Columns, step: Mapping[str, Any], context: Context) -> Colu
         case {"step": "transpose", "axes": axes}:
             return STEPS["transpose"](columns, context, axes)
         case {"step": "interleave", "axis": axis}:
-            return [[_in_halves(tensor, axis, 1) for tensor in column] for column in columns]
+            return [[in_halves(tensor, axis, 1) for tensor in column] for column in columns]
         case {"step": "interleave_heads", "part": part, "only": only}:
             heads = context.size("num_attention_heads", part)
             return [
-                [_in_halves(tensor, 0, heads) if only is None or any(word in name for word in only) else tensor]
+                [in_halves(tensor, 0, heads) if only is None or any(word in name for word in only) else tensor]
                 for name, [tensor] in zip(context.names, columns, strict=True)
             ]
     raise ValueError(f"{step['step']} cannot be reversed")
-
-
-def _in_halves(tensor: Tensor, axis: int, blocks: int) -> Tensor:
-    """In each block of an axis, put the even indices before the odd ones."""
-    pairs = reshape(tensor, (*tensor.shape[:axis], blocks, -1, 2, *tensor.shape[axis + 1 :]))
-    order = list(range(len(pairs.shape)))
-    order[axis + 1 : axis + 3] = axis + 2, axis + 1
-    return reshape(permute(pairs, order), tensor.shape)

@@ -88,6 +88,13 @@ def translate(
 
     Raises `CheckpointError` if a rule finds only some of its tensors, or shapes that it cannot take.
     """
+    return translate_with_origins(tensors, rules, config, path)[0]
+
+
+def translate_with_origins(
+    tensors: Mapping[str, AnyTensor], rules: Sequence[Rule], config: Config, path: str
+) -> tuple[dict[str, AnyTensor], dict[str, str]]:
+    """As `translate`, and for each new name that of the first tensor that it was made of."""
     groups: dict[str, _Group] = {}
     for name, tensor in tensors.items():
         found = rule_with_steps(name, rules)
@@ -109,7 +116,7 @@ def translate(
             if new_name in translated:
                 raise _clash(origins[new_name], group.names[0], new_name, path)
             translated[new_name], origins[new_name] = tensor, group.names[0]
-    return translated
+    return translated, origins
 
 
 class _Group(NamedTuple):

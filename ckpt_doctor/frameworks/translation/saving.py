@@ -9,6 +9,8 @@ from ckpt_doctor.core.tensors.names import unwrapping
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.frameworks.translation.architecture import Architecture, find_architecture, table
+from ckpt_doctor.frameworks.translation.foreign.family import translated
+from ckpt_doctor.frameworks.translation.foreign.registry import family_of
 from ckpt_doctor.frameworks.translation.steps import Config
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
@@ -31,6 +33,13 @@ def saved_model(
     `origin` has the names in a file of the same model, such as the one that the run started from.
     """
     model = SavedModel(unwrapped(tensors, checkpoint.path), config)
+    if family := family_of(checkpoint.weights, config):
+        translation = family.plan(checkpoint, config)
+        is_whole = len(tensors) == len(checkpoint.weights)
+        model.tensors = translated(model.tensors, translation, checkpoint.path, is_whole=is_whole)
+        model.config = config = translation.config
+        model.remarks += translation.remarks
+        model.findings += translation.findings
     if config is None or "model_type" not in config:
         return model
     architecture = find_architecture(config, model.tensors)

@@ -100,6 +100,49 @@ def _interleaved(tensor: Tensor, axis: int, blocks: int) -> Tensor:
     return reshape(_swapped(halves, axis + 1, axis + 2), tensor.shape)
 
 
+def _halve_heads(columns: Columns, context: Context, heads: str) -> Columns:
+    """Bring each head's rows from pairs into transformers' rotary order. The config's field `heads` counts them."""
+    return [[in_halves(tensor, 0, context.size(heads)) for tensor in column] for column in columns]
+
+
+def in_halves(tensor: Tensor, axis: int, blocks: int) -> Tensor:
+    """In each block of an axis, put the even indices before the odd ones."""
+    half = _share(tensor, axis, 2 * blocks)
+    pairs = reshape(tensor, (*tensor.shape[:axis], blocks, half, 2, *tensor.shape[axis + 1 :]))
+    return reshape(_swapped(pairs, axis + 1, axis + 2), tensor.shape)
+
+
+def _split_qkv(columns: Columns, context: Context) -> Columns:
+    """Give the queries, keys and values. The rows lie in blocks: each key-value head's queries, key and value."""
+    [[tensor]] = columns
+    heads, groups, head = (context.size(field) for field in ("num_attention_heads", "num_key_value_heads", "head_dim"))
+    queries = heads // groups * head
+    block = queries + 2 * head
+    if _size(tensor, 0) != groups * block:
+        sizes = f"{heads} heads and {groups} key-value heads of size {head}"
+        raise ValueError(f"it has {tensor.shape[0]:,} rows, but the config's {sizes} take {groups * block:,}")
+    return [
+        [concatenate([narrow(tensor, 0, group * block + start, length) for group in range(groups)])]
+        for start, length in ((0, queries), (queries, head), (queries + head, head))
+    ]
+
+
+def _unbind(columns: Columns, context: Context, axis: int) -> Columns:
+    """Give each new name one index of an axis, and drop that axis."""
+    [[tensor]] = columns
+    if _size(tensor, axis) != context.outputs:
+        raise ValueError(f"axis {axis} of {list(tensor.shape)} does not have the size {context.outputs}")
+    return [[part] for part in _unstacked(tensor, axis)]
+
+
+def _trim(columns: Columns, context: Context, rows: str) -> Columns:
+    """Drop the rows of padding past the number in the config's field `rows`."""
+    [[tensor]] = columns
+    if _size(tensor, 0) < context.size(rows):
+        raise ValueError(f"it has {tensor.shape[0]:,} rows, but the config's {rows} is {context.size(rows):,}")
+    return [[narrow(tensor, 0, 0, context.size(rows))]]
+
+
 def _pad(columns: Columns, context: Context, rows: str) -> Columns:
     """Add rows of zeros, up to the number in the config's field `rows`."""
     [[tensor]] = columns
@@ -146,6 +189,10 @@ STEPS: dict[str, Callable[..., Columns]] = {
     "transpose": _transpose,
     "interleave": _interleave,
     "interleave_heads": _interleave_heads,
+    "halve_heads": _halve_heads,
+    "split_qkv": _split_qkv,
+    "unbind": _unbind,
+    "trim": _trim,
     "pad": _pad,
     "pick": _pick,
 }

@@ -57,6 +57,8 @@ class Checkpoint:
     """How many of the steps reached the optimizer, for a layout that records it."""
     world_size: int | None = None
     """How many processes saved it, for a layout that shows it."""
+    settings: Mapping[str, Value] | None = None
+    """Its trainer's own record of the architecture, such as Megatron's args. None if it has none."""
     state: Value = None
     """The whole tree that the weights were found in, for the layouts that have one."""
     key: str = ""

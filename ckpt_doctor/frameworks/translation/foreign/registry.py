@@ -1,0 +1,22 @@
+"""The families of foreign names. A new one is one module and one row here."""
+
+from collections.abc import Collection
+
+from ckpt_doctor.core.tensors.names import unwrapping
+from ckpt_doctor.frameworks.translation.foreign.decoders import CLASSES
+from ckpt_doctor.frameworks.translation.foreign.family import Family
+from ckpt_doctor.frameworks.translation.steps import Config
+
+FAMILIES: tuple[Family, ...] = ()
+
+
+def family_of(names: Collection[str], config: Config | None = None) -> Family | None:
+    """The family that a checkpoint's weights are named by. None for transformers' own names, and for unknown ones.
+
+    A config with code of its own may describe a class that has these very names, so that nothing is foreign.
+    """
+    if config is not None and config.get("auto_map") and config.get("model_type") not in tuple(CLASSES):
+        return None
+    renaming = unwrapping(names)
+    plain = {renaming.apply(name) for name in names}
+    return next((family for family in FAMILIES if family.recognises(plain)), None)
