@@ -87,7 +87,7 @@ def test_the_config_comes_along_whatever_the_one_weights_file_is_called(folder):
     save_file(WEIGHTS, folder / "model.fp16.safetensors", {"format": "pt"})
     (folder / "config.json").write_text("{}")
 
-    assert convert(folder, dry_run=True).files == ["model.safetensors", "config.json"]
+    assert convert(folder, dry_run=True).files == ["model.fp16.safetensors", "config.json"]
 
 
 def test_a_plain_pickle_beside_a_runs_checkpoints_is_no_rival(tmp_path):

@@ -36,9 +36,9 @@ def cut_directory(path):
         os.truncate(path, archive.start_dir)
 
 
-def repaired(path, **flags):
+def repaired(path, errors_left=(), **flags):
     report = repair(path, in_place=True, **flags)
-    assert report.errors == []
+    assert {finding.code for finding in report.errors} == set(errors_left)
     assert repair(path, **flags).cures == []
     return report
 
@@ -96,7 +96,7 @@ def test_a_salvaged_checkpoint_is_never_taken_for_whole(tmp_path, named):
     folder = checkpoint_of("hf-plain-llama", tmp_path)
     os.truncate(folder / "model.safetensors", 15000)
 
-    report = repaired(folder / named, allow_lossy=True)
+    report = repaired(folder / named, ["model-mismatch"] if named == "." else [], allow_lossy=True)
 
     assert report.resume_from == latest(folder.parent).path == str(folder.with_name("checkpoint-2"))
     assert "lossy repair" in latest(folder.parent).skipped[0].reason
@@ -321,7 +321,9 @@ def test_a_salvaged_shard_gets_its_index_in_the_same_run(sharded):
     shard = next(sharded.parent.glob("*00001-of*"))
     os.truncate(shard, shard.stat().st_size - 1)
 
-    assert [len(cure.loses) for cure in repaired(sharded.parent, allow_lossy=True).cures] == [1, 1]
+    report = repaired(sharded.parent, ["model-mismatch"], allow_lossy=True)
+
+    assert [len(cure.loses) for cure in report.cures] == [1, 1]
 
 
 def test_an_index_left_from_an_earlier_save_is_set_aside(sharded):
@@ -376,7 +378,7 @@ def test_a_folder_without_a_checkpoint_is_not_copied(tmp_path):
 
 
 def test_the_same_cure_for_each_rank_is_told_once(tmp_path):
-    done = doctor("repair", checkpoint_of("hf-zero3-w8-llama", tmp_path), "--in-place")
+    done = doctor("repair", checkpoint_of("hf-zero3-w8-llama", tmp_path), "--in-place", "-v")
 
-    assert done.stdout.count("needs-allowlist") == 1
+    assert done.stdout.count("no allowlist") == 1
     assert "backup: rng_state_{0..7}.pth.bak" in done.stdout

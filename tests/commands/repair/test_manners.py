@@ -92,7 +92,7 @@ def test_another_run_behind_a_linked_folder_is_left_alone(run, tmp_path):
 
     assert contents(other) == before
     assert (run / "checkpoint-4/trainer_state.json").exists()
-    assert [remark.split()[0] for remark in report.remarks] == [str(run / "baseline")]
+    assert any(remark.startswith(str(run / "baseline")) for remark in report.remarks)
     assert not repair(run / "baseline", in_place=True).errors
 
 

@@ -312,6 +312,9 @@ def test_a_json_lines_log_tells_no_release_and_doubles_no_step(tmp_path, more):
     folder, history = copy_of(PLAIN, tmp_path), truth(PLAIN)["log_history"]
     for name in ("config.json", "generation_config.json", "training_args.bin"):
         (folder / name).unlink(missing_ok=True)
+    earlier = state_of(folder.with_name("checkpoint-2"))
+    del earlier["best_global_step"]  # As before transformers 4.50.
+    (folder.with_name("checkpoint-2") / "trainer_state.json").write_text(json.dumps(earlier))
     (tmp_path / "log.jsonl").write_text(json_lines(history, **more))
 
     repair(folder, log=tmp_path / "log.jsonl", in_place=True)

@@ -43,7 +43,7 @@ def planned(path, **flags):
 
 def test_a_valid_state_stays_whichever_read_of_it_fails(tmp_path):
     folder = checkpoint_of("hf-plain-llama", tmp_path)
-    repair(folder.parent, in_place=True)
+    repair(folder, in_place=True)
     state = folder / "trainer_state.json"
     with failing(state, times=0) as reads:
         repair(folder)
