@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from ckpt_doctor.analyzer.diff.compare import DiffReport, compare
+from ckpt_doctor.analyzer.diff.compare import DiffReport, compare, explain_rounding
 from ckpt_doctor.analyzer.diff.distance import Tolerance
 from ckpt_doctor.analyzer.diff.pairing import pair
 from ckpt_doctor.analyzer.diff.sides import load_side
@@ -52,6 +52,7 @@ def diff(
             changes, not_compared = compare(pairing.pairs, tolerance, ignore_dtype, progress)
         finally:
             release_spools()
+    remarks = [f"{side.label}: {remark}" for side in (left, right) for remark in side.remarks]
     fixes = left.fixes(pairing.renaming_a) + right.fixes(pairing.renaming_b)
     have_same_names = not (pairing.only_in_a or pairing.only_in_b or fixes)
     return DiffReport(
@@ -67,5 +68,5 @@ def diff(
         prefixes_a=pairing.renaming_a.parts,
         prefixes_b=pairing.renaming_b.parts,
         fixes=fixes,
-        remarks=[f"{side.label}: {remark}" for side in (left, right) for remark in side.remarks],
+        remarks=remarks + explain_rounding(changes),
     )

@@ -230,3 +230,15 @@ def test_two_optimizer_files_are_compared_by_all_their_tensors(tmp_path):
     assert [(change.name, change.differing) for change in diff(path, tmp_path / "optimizer.pt").changes] == [
         ("state.3.exp_avg", 1)
     ]
+
+
+@pytest.mark.parametrize(("edit", "is_rounding"), [(0.0, True), (0.5, False)])
+def test_a_cast_is_told_from_another_change(tmp_path, edit, is_rounding):
+    weights = torch.linspace(1, 2, 100)
+    torch.save({"weight": weights}, tmp_path / "a.pt")
+    torch.save({"weight": (weights + edit).bfloat16()}, tmp_path / "b.pt")
+
+    remarks = diff(tmp_path / "a.pt", tmp_path / "b.pt").remarks
+
+    assert any("--ignore-dtype --rtol 0.004" in remark for remark in remarks) == is_rounding
+    assert diff(tmp_path / "a.pt", tmp_path / "b.pt", ignore_dtype=True, rtol=0.004).same == is_rounding

@@ -14,6 +14,8 @@ from ckpt_doctor.core.tensors.views import buffer_of
 from ckpt_doctor.core.values.tree import Array, Instance, Size, Symbol, Value, walk
 
 _EXACT = Tolerance(0, 0)
+_ROUNDING = {"bfloat16": 0.004, "float16": 0.0005}
+"""A little more than the relative error of a cast to each dtype."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,20 @@ def compare(
         if change.differs or is_cast or (name in distances and distances[name].absolute):
             changes.append(change)
     return changes, not_compared
+
+
+def explain_rounding(changes: list[Change]) -> list[str]:
+    """A remark if a cast explains every change, as between ZeRO's masters and their export."""
+    differing = [change for change in changes if change.differs]
+    for dtype, error in _ROUNDING.items():
+        if differing and all(_is_rounded(change, dtype, error) for change in differing):
+            return [f"No change is larger than rounding to {dtype}. To accept that, add --ignore-dtype --rtol {error}"]
+    return []
+
+
+def _is_rounded(change: Change, dtype: str, error: float) -> bool:
+    is_close = change.max_relative is not None and change.max_relative <= error and not change.non_finite
+    return change.dtypes.count(dtype) == 1 and is_close
 
 
 def _distances(pairs: Pairs, tolerance: Tolerance, progress: Progress | None) -> dict[str, Distance]:
