@@ -1,4 +1,4 @@
-"""A tree of values as the JSON of docs/reference/state-format.md: a flat table, so that it can be shared, cyclic and deep."""
+"""A tree of values as the JSON of the state format: a flat table, so that it can be shared, cyclic and deep."""
 
 import json
 import math
