@@ -5,11 +5,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ckpt_doctor.analyzer.examination import Examination
+from ckpt_doctor.analyzer.safety.trust import trust_flags
 from ckpt_doctor.analyzer.saves import good_saves, in_order, is_one_run
 from ckpt_doctor.analyzer.summary import is_convertible
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import Finding
+from ckpt_doctor.core.findings import Finding, Severity
 from ckpt_doctor.core.help import Command, Help, command
+from ckpt_doctor.frameworks.libraries.adapters import find_adapter, is_whole_peft_model
+from ckpt_doctor.frameworks.needed_objects import Need, find_need
 from ckpt_doctor.loaders.discovery.registry import layout_of
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import FileFormat
@@ -18,8 +21,6 @@ from ckpt_doctor.loaders.layouts.weights import Reason
 
 if TYPE_CHECKING:
     from ckpt_doctor.analyzer.scanning import Scan
-
-_MOST_TRUSTED = 4
 
 
 def main_checkpoint(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
@@ -64,7 +65,35 @@ def export_command(found: Examination, paths: list[str]) -> Command | None:
         return None
     if checkpoint.world_size is None and checkpoint.files[0].format == FileFormat.SAFETENSORS:
         return None
-    return command("convert", *paths, "--to", "safetensors")
+    return command("convert", *paths, "--to", _export_target(checkpoint, found))
+
+
+def _export_target(checkpoint: Checkpoint, found: Examination) -> str:
+    """The `--to` whose output opens where the checkpoint came from: in its training loop, or in its library."""
+    for save in found.saves:
+        if checkpoint in save.loaded.checkpoints and (target := save.loop.export_target(save.loaded)):
+            return target
+    return "hf" if _is_model_of_a_library(checkpoint, found) else "safetensors"
+
+
+def _is_model_of_a_library(checkpoint: Checkpoint, found: Examination) -> bool:
+    """Whether a config lies with it, and nothing is known that would make `--to hf` refuse it."""
+    homes = {folder.path for folder in checkpoint.model_folders}
+    model = next((model for model in found.models if model.path in homes), None)
+    if model is None:
+        return False
+    if any(finding.code == Code.BAD_CONFIG and finding.severity is Severity.ERROR for finding in model.findings):
+        return False
+    if adapter := find_adapter(checkpoint, FileCache()):
+        return adapter.config is not None
+    return model.is_adapter or not is_whole_peft_model(checkpoint.weights)
+
+
+def loader_need(found: Examination) -> Need | None:
+    """The objects that a framework's loader needs of some file, and that a rewritten copy would lose."""
+    sharded = {file for each in found.checkpoints if each.world_size is not None for file in each.files}
+    lone = (file for file in found.files if file.pickles and file not in sharded)
+    return next(filter(None, (find_need(file.root) for file in lone)), None)
 
 
 def allowlist_flags(scan: "Scan") -> list[str] | None:
@@ -72,20 +101,19 @@ def allowlist_flags(scan: "Scan") -> list[str] | None:
     verdicts = {file.verdict for file in scan.report.files}
     if verdicts - {"loads"} != {"needs-allowlist"}:
         return None
-    risky = {each.name: each.risk for file in scan.report.files for each in file.globals if each.risk != "known"}
-    if "dangerous" in risky.values() or len(risky) > _MOST_TRUSTED:
-        return None
-    if not risky:
+    risks = {each.risk for file in scan.report.files for each in file.globals} - {"known"}
+    if not risks:
         return []
+    files = scan.examination.files
+    flags = trust_flags(name for file in files for name in scan.judge.names_to_trust(file))
+    if "dangerous" in risks or flags is None:
+        return None
 
     from ckpt_doctor.analyzer.safety.allowlist.entries import choose_entries, is_covered
 
-    judge, files = scan.judge.trusting(risky), scan.examination.files
+    judge = scan.judge.trusting(flags[1::2])
     entries = choose_entries(files, judge, stand_ins=False)
-    if not all(is_covered(file, entries, judge) for file in files):
-        return None
-    untrusted = [name for name in risky if not scan.judge.is_trusted_by_name(name)]
-    return [word for name in untrusted for word in ("--trust", name)]
+    return flags if all(is_covered(file, entries, judge) for file in files) else None
 
 
 def with_working_command(finding: Finding, found: Examination, files: FileCache) -> Finding:

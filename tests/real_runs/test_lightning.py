@@ -8,6 +8,7 @@ import torch
 from ckpt_doctor import convert
 from tests.support.conversions import refusal_of, saved
 from tests.support.lightning_runs import INPUT, STRATEGIES, Module, train_each
+from tests.support.program import doctor
 from tests.support.ranks import run_ranks
 
 
@@ -32,6 +33,13 @@ def test_load_from_checkpoint_gives_the_model_that_was_trained(run_of, tmp_path,
     content = torch.load(result.path)
     assert content["global_step"] == 2
     assert not {"module", "param_shapes", "frozen_param_fragments", "ds_config"} & content.keys()
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_scan_advises_this_target(run_of, strategy):
+    path = run_of(strategy)[0]
+
+    assert f"ckpt-doctor convert {path} --to lightning\n" in doctor("scan", path).stdout
 
 
 @pytest.mark.parametrize("harm", ["missing", "cut"])

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+RELEASE = ".".join(torch.__version__.split(".")[:2])
 # What `import torch` registers. Later imports add more, and a verdict must not count on those.
 _REGISTERED_BY_TORCH = [
     entry

@@ -1,5 +1,6 @@
 """One object has several names: the file's, the one that torch looks up, and today's."""
 
+import sys
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from functools import lru_cache
 
@@ -42,3 +43,9 @@ def importable(name: Global) -> Global:
     """The spelling that imports under any Python 3 and either numpy."""
     module = _MOVED.get(name.module) or IMPORT_MAPPING.get(name.module, name.module)
     return Global(*NAME_MAPPING.get((name.module, name.name), (module, name.name)))
+
+
+def comes_with_torch(name: Global) -> bool:
+    """Whether it is of Python, numpy or torch, which are there wherever torch.load runs."""
+    package = importable(name).module.partition(".")[0]
+    return package in ("torch", "numpy") or package in sys.stdlib_module_names

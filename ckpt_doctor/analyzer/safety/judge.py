@@ -9,6 +9,7 @@ from ckpt_doctor.analyzer.safety.calls import GETATTR, LOAD_FROM_BYTES
 from ckpt_doctor.analyzer.safety.releases import RELEASES, Release
 from ckpt_doctor.analyzer.safety.risk.assessment import Assessment, Lookup, Risk, Use
 from ckpt_doctor.analyzer.safety.risk.known import known
+from ckpt_doctor.analyzer.safety.trust import trust_flags
 from ckpt_doctor.analyzer.safety.verdict.demands import Demands
 from ckpt_doctor.analyzer.safety.verdict.rules import (
     LOADS,
@@ -24,11 +25,17 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, corrupt, error, warning
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.text import counted, listed, quote
+from ckpt_doctor.frameworks.needed_objects import find_need
 from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.pickles.nodes import Global, Pickle
 
 _UNNOTICED_BY_TORCH = (Code.CHECKSUM_MISMATCH,)
 _NOT_READ_TO_THE_END = (Code.OVER_LIMIT, Code.UNDETERMINED)
+# torch.load was never meant to open these, so a copy that it opens is not what their owner needs.
+_OTHER_LOADERS = {
+    FileFormat.PICKLE: Help("if its names are all harmless, open it with pickle.load, which restricts nothing"),
+    FileFormat.TORCHSCRIPT: Help("if you trust its source, open it with torch.jit.load, which runs the code in it"),
+}
 
 
 class PickleFacts:
@@ -94,9 +101,11 @@ class Judge:
         self.release, self._trust = release, trust
         self._facts: dict[tuple[FileFormat, tuple[Pickle, ...]], PickleFacts] = {}
 
-    def trusting(self, names: Iterable[str]) -> "Judge":
-        """A judge of the same release that trusts these names too."""
-        return Judge(self.release, [*self._trust, *names])
+    def trusting(self, patterns: Iterable[str]) -> "Judge":
+        """A judge of the same release that trusts these patterns too."""
+        judge = Judge(self.release, [*self._trust, *patterns])
+        judge._facts = self._facts
+        return judge
 
     def judge(self, file: File) -> tuple[FileReport, list[Finding]]:
         facts, verdict = self.facts(file), self.verdict(file)
@@ -148,6 +157,18 @@ class Judge:
     def is_trusted_by_name(self, name: str) -> bool:
         return any(name == pattern or fnmatchcase(name, pattern) for pattern in self._trust)
 
+    def names_to_trust(self, file: File) -> set[Global]:
+        """What the user would still have to vouch for. In place of getattr, that is what the file fetches with it."""
+        facts = self.facts(file)
+        unknown = (name for name, use in facts.assessment.uses.items() if use.risk is Risk.UNKNOWN)
+        names = {name for name in unknown if not self.trusts(str(name), facts)}
+        fetched = [lookup for lookup in facts.assessment.lookups if not lookup.is_known]
+        if GETATTR in names and fetched:
+            names.remove(GETATTR)
+            untrusted = (lookup for lookup in fetched if not self._trusts_lookup(lookup))
+            names.update(lookup.result if known(lookup.owner) else lookup.owner for lookup in untrusted)
+        return names
+
     def risk_findings(self, file: File) -> Iterator[Finding]:
         facts = self.facts(file)
         risky = {name: use for name, use in facts.uses.items() if use.risk}
@@ -161,7 +182,9 @@ class Judge:
             yield error(Code.DANGEROUS_GLOBAL, file.path, message, weights.after("do not load or allowlist it"))
         if unknown:
             message = f"it uses {counted(len(unknown), 'global')} not known to be harmless: {_named(unknown)}"
-            help = weights.after(f"if you know its code, add --trust {quote(next(iter(unknown))[:200])}")
+            flags = trust_flags(self.names_to_trust(file))
+            advice = " ".join(map(quote, flags)) if flags else "a --trust for each name or package"
+            help = weights.after(f"if you know its code, add {advice}")
             yield error(Code.UNKNOWN_GLOBAL, file.path, message, help)
 
     def verdict_findings(self, file: File, verdict: Verdict) -> Iterator[Finding]:
@@ -179,7 +202,7 @@ class Judge:
         elif verdict.name == NEEDS_REWRITE and verdict.reason:
             upgrade = facts.upgrade if verdict is facts.verdict else ""
             message = f"no allowlist makes torch {torch} load it: {verdict.reason}{upgrade}"
-            yield warning(Code.NEEDS_REWRITE, file.path, message, rewrite)
+            yield warning(Code.NEEDS_REWRITE, file.path, message, _instead_of_rewriting(file) or rewrite)
         elif verdict.name == UNREADABLE and verdict.reason:
             yield corrupt(file.path, verdict.reason).finding
         elif verdict.name == UNDETERMINED and verdict.reason:
@@ -189,6 +212,16 @@ class Judge:
 
 def rewrite_help(path: str, release: Release) -> Help:
     return Help("write a copy that loads as it is", command("convert", path, "--to", "torch", "--torch", release.name))
+
+
+def _instead_of_rewriting(file: File) -> Help | None:
+    """How to open a file whose own loader would have no use for a rewritten copy."""
+    if file.format in _OTHER_LOADERS:
+        return _OTHER_LOADERS[file.format]
+    if need := find_need(file.root):
+        words = f"{need.loader} needs objects that a rewritten copy would lose"
+        return Help(f"{words}; if you trust the file, load it with weights_only=False")
+    return None
 
 
 def _is_never_allowed(name: Global, facts: PickleFacts) -> bool:

@@ -16,7 +16,7 @@ from ckpt_doctor.core.findings import Finding, Severity, misuse, refusal, warnin
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ckpt_doctor.core.text import fold_numbers, listed, quote
-from ckpt_doctor.frameworks.libraries.adapters import Adapter, find_adapter
+from ckpt_doctor.frameworks.libraries.adapters import Adapter, find_adapter, is_whole_peft_model
 from ckpt_doctor.frameworks.libraries.peft import PEFT
 from ckpt_doctor.frameworks.libraries.transformers import CONFIG
 from ckpt_doctor.loaders.discovery import names
@@ -163,7 +163,7 @@ def _base_in_destination(plan: Plan) -> list[Finding]:
 
 def _peft_model_as_whole(plan: Plan, to: str) -> list[Finding]:
     """Object to PEFT's live names in a model's file, which loads with random weights in place of all of them."""
-    if not any(name.startswith(("base_model.model.", "prompt_encoder.")) for name in plan.tensors):
+    if not is_whole_peft_model(plan.tensors):
         return []
     message = "it is a whole PEFT model whose adapter was not taken out, so from_pretrained would not find its weights"
     help = f"give its {PEFT.config} with --config, or load it with load_state_dict and call PEFT's save_pretrained"

@@ -1,7 +1,7 @@
 """From the weights of a live PEFT model to those of its adapter file."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,6 +97,11 @@ def find_adapter(checkpoint: Checkpoint, files: FileCache, config: Source | None
     if not any(".base_layer." in name for name in checkpoint.weights):
         expected |= _absent_modules(held, settings)
     return Adapter(checkpoint.path, names, frozen, source if frozen else None, sorted(expected - held), config)
+
+
+def is_whole_peft_model(names: Iterable[str]) -> bool:
+    """Whether tensors have the names that PEFT's wrapper gives them, under which no plain model finds them."""
+    return any(name.startswith(("base_model.model.", "prompt_encoder.")) for name in names)
 
 
 def adapter_weights(checkpoint: Checkpoint, live: Mapping[str, AnyTensor] | None = None) -> dict[str, AnyTensor] | None:

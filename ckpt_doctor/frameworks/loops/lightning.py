@@ -53,4 +53,5 @@ LIGHTNING = TrainingLoop(
     _owns_folder,
     _owns_file,
     resume_hint=lambda path: f"trainer.fit(model, ckpt_path={path!a})",
+    export_target=lambda loaded: "lightning" if loaded.folder is not None and _header(loaded) else None,
 )

@@ -42,6 +42,8 @@ class TrainingLoop:
     """Whether it wrote this lone file, going by its content."""
     resume_hint: Callable[[str], str] | None = None
     """The argument or call that resumes from a path."""
+    export_target: Callable[[Loaded], str | None] = lambda loaded: None
+    """The `convert --to` that writes this save as the loop's own loader opens it, if there is such a target."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,7 +27,7 @@ def judged(path, torch="2.13", **options):
 def test_an_idiom_gets_real_torchs_verdict_no_error_and_code_that_works(tmp_path, idiom):
     path = idioms.save_idiom(idiom, tmp_path)
 
-    report, result = scan(path, torch="2.13"), allowlist(path, torch="2.13")
+    report, result = scan(path, torch=real_torch.RELEASE), allowlist(path, torch=real_torch.RELEASE)
 
     (file,) = report.files
     assert (file.verdict, file.needs) == real_torch.truth(path)

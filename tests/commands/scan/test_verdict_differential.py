@@ -18,14 +18,14 @@ def test_verdict_needs_and_code_agree_with_real_torch(tmp_path):
     for seed in range(TREES):
         save_random(seed, path)
         truth = real_torch.truth(path)
-        result = allowlist(path, torch="2.13", trust="*")
+        result = allowlist(path, torch=real_torch.RELEASE, trust="*")
         (ours,) = result.files
         seen[truth[0]] += 1
         if (ours.verdict, ours.needs) != truth or result.complete != (truth[0] != "needs-rewrite"):
             disagreements.append((seed, truth[0], ours.verdict, set(ours.needs) ^ set(truth[1]), result.left_out))
         elif result.complete:
             real_torch.load_after(result.code, path)
-            stood_in = allowlist(path, torch="2.13", stand_ins=True)
+            stood_in = allowlist(path, torch=real_torch.RELEASE, stand_ins=True)
             assert stood_in.complete, seed
             real_torch.load_after(stood_in.code, path)
 

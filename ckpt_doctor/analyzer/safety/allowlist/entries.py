@@ -1,11 +1,10 @@
 """Which of the names that the files need go into the code, which as stand-ins, and which stay out."""
 
 import keyword
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ckpt_doctor.analyzer.safety.aliases import importable
+from ckpt_doctor.analyzer.safety.aliases import comes_with_torch
 from ckpt_doctor.analyzer.safety.calls import GETATTR, LOAD_FROM_BYTES, outermost
 from ckpt_doctor.analyzer.safety.judge import Judge, PickleFacts, rewrite_help
 from ckpt_doctor.analyzer.safety.releases import Release
@@ -52,7 +51,7 @@ def choose_entries(files: list[File], judge: Judge, *, stand_ins: bool) -> Entri
     for name in sorted(needed, key=lambda name: name == GETATTR):  # getattr last: it depends on what else is allowed.
         users = [facts for facts, needs in needs_by_facts.items() if name in needs]
         is_stranger = str(outermost(name)) in untrusted and not known(name)
-        may_stand_in = stand_ins and (is_stranger or not _comes_with_torch(name))
+        may_stand_in = stand_ins and (is_stranger or not comes_with_torch(name))
         if str(name) in dangerous or name == LOAD_FROM_BYTES:
             entries.refused[name] = "dangerous"
         elif not _is_identifier(name):
@@ -112,11 +111,6 @@ def _is_identifier(name: Global) -> bool:
     parts = text.split(".")
     is_plain = len(text) <= _LONGEST_NAME and text.isascii() and name.module != "__future__"
     return is_plain and all(part.isidentifier() and not keyword.iskeyword(part) for part in parts)
-
-
-def _comes_with_torch(name: Global) -> bool:
-    package = importable(name).module.partition(".")[0]
-    return package in ("torch", "numpy") or package in sys.stdlib_module_names
 
 
 def _base(name: Global, users: list[PickleFacts]) -> str | None:

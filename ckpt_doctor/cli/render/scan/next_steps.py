@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ckpt_doctor.analyzer.advice import allowlist_flags, export_command
+from ckpt_doctor.analyzer.advice import allowlist_flags, export_command, loader_need
 from ckpt_doctor.analyzer.saves import good_saves, in_order, is_one_run
 from ckpt_doctor.analyzer.scanning import Scan
 from ckpt_doctor.core.codes import Code
@@ -14,6 +14,7 @@ from ckpt_doctor.core.text import counted
 def next_steps(scan: Scan, shown: list[Finding], paths: list[str], flags: list[str]) -> list[Help]:
     """The cures of the findings that were shown, then the way to resume, to export and to load.
 
+    The allowlist leads where the framework's own loader needs the objects that a conversion would drop.
     `flags` are those of the scan that `allowlist` and `repair` need too, to reach the same verdict.
     """
     resume = list(_resume_from_earlier(scan))
@@ -24,7 +25,11 @@ def next_steps(scan: Scan, shown: list[Finding], paths: list[str], flags: list[s
     trust = allowlist_flags(scan)
     if trust is not None:
         words = "if you know that code, print the allowlist" if trust else "print the allowlist"
-        steps.append(Help(words, command("allowlist", *paths, *flags, *trust)))
+        allowlist = command("allowlist", *paths, *flags, *trust)
+        if need := loader_need(scan.examination):
+            steps.insert(0, Help(f"{words} for {need.loader}", allowlist))
+        else:
+            steps.append(Help(words, allowlist))
     return list({step.command: step for step in steps}.values())
 
 
