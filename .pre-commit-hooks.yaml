@@ -1,7 +1,13 @@
 - id: ckpt-doctor
   name: ckpt-doctor scan
   description: Refuse checkpoints that are damaged or that name unknown or dangerous code.
-  entry: ckpt-doctor scan
+  entry: ckpt-doctor scan --allow-empty
   language: python
-  files: \.(pt|pth|ckpt|safetensors|th|pth\.tar|pt\.tar)$|(^|/)([^/]*pytorch_model[^/]*|adapter_model|training_args)\.bin$
+  files: |
+    (?xi)
+    (
+      \.(pt|pth|pt2|ptl|th|ckpt|safetensors|pkl|pickle|joblib|npy|npz|zip|tar|tgz|nemo|mar)
+      | (^|/)([^/]*pytorch_model[^/]*|adapter_model|training_args|optimizer|scheduler)\.bin
+    )
+    (\.(gz|bz2|xz|z))?$
   require_serial: true

@@ -72,4 +72,5 @@ class ScanReport:
 
     @property
     def errors(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.severity is Severity.ERROR]
+        """The errors that are not waived."""
+        return [finding for finding in self.findings if finding.severity is Severity.ERROR and not finding.waived]

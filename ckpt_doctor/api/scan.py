@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ckpt_doctor.analyzer.report import ScanReport
 from ckpt_doctor.analyzer.scanning import scan_paths
+from ckpt_doctor.analyzer.waivers import Waivers
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.loaders.discovery.survey import PathLike, as_paths
@@ -18,6 +19,9 @@ def scan(
     torch: str | None = None,
     verify: bool = False,
     python: PathLike | None = None,
+    ignore: str | Sequence[str] = (),
+    baseline: PathLike | None = None,
+    allow_empty: bool = False,
     limits: Mapping[str, int] | None = None,
     progress: Progress | None = None,
 ) -> ScanReport:
@@ -26,12 +30,17 @@ def scan(
     Damage is reported in `findings`, not raised. With `verify`, the transformers of `python`, by default that of the
     active environment, builds each model in a subprocess and compares every name and shape.
 
+    A finding is `waived`, and left out of `errors`, if its code is in `ignore`, if the earlier JSON report `baseline`
+    has it too, or if it says that a path has no checkpoint and `allow_empty` is set.
+
     >>> [finding.code for finding in scan("out/checkpoint-500").errors]
     []
     """
+    codes = [ignore] if isinstance(ignore, str) else ignore
+    waivers = Waivers.of(codes, None if baseline is None else os.fspath(baseline), allow_empty)
     with applying(limits):
         patterns = [trust] if isinstance(trust, str) else trust
-        return scan_paths(
+        scanned = scan_paths(
             as_paths(paths),
             deep=deep,
             trust=patterns,
@@ -39,4 +48,5 @@ def scan(
             progress=progress,
             verify=verify,
             python=os.fspath(python) if python else None,
-        ).report
+        )
+    return waivers.applied_to(scanned).report

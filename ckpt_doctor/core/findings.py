@@ -38,6 +38,8 @@ class Finding:
     path: str
     message: str
     help: Help
+    waived: bool = False
+    """Whether the user has accepted it, so that it fails nothing."""
 
     @property
     def is_about_access(self) -> bool:

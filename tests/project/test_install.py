@@ -19,6 +19,7 @@ def test_a_wheel_does_the_main_job_outside_the_checkout_with_no_torch(tmp_path):
     assert "No module named 'torch'" in run("venv/bin/python", "-c", "import torch").stderr
     assert "needs an allowlist" in run("venv/bin/ckpt-doctor", "scan", checkpoint, "--torch", "2.13").stdout
     assert "LossScaler" in run("venv/bin/ckpt-doctor", "allowlist", checkpoint, "--torch", "2.13").stdout
+    assert "prints the code" in run("venv/bin/ckpt-doctor", "scan", checkpoint, "--format", "sarif").stdout
     assert run("venv/bin/ckpt-doctor", "convert", checkpoint, "--to", "safetensors", "-o", "out").returncode == 0
     assert hashes(tmp_path / "out") == expected("hf-zero3-w8-llama")["weights"]
     assert "[remote]" in run("venv/bin/ckpt-doctor", "show", "s3://bucket/model.pt").stderr

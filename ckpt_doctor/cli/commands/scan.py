@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from ckpt_doctor.analyzer.scanning import Scan, scan_paths
+from ckpt_doctor.analyzer.waivers import Waivers
 from ckpt_doctor.cli import options
 from ckpt_doctor.cli.render.terminal import WANTS_JSON, print_json, progress_bar
 from ckpt_doctor.core.findings import Severity
@@ -22,6 +23,9 @@ _FAILING = {"error": {Severity.ERROR}, "warning": {Severity.ERROR, Severity.WARN
 @click.option("--python", metavar="EXE", help="The Python for --verify. Default: the active environment's.")
 @options.trust
 @click.option("--fail-on", type=click.Choice(list(_FAILING)), default="error", help="What makes the exit code 1.")
+@click.option("--ignore", multiple=True, metavar="CODE", help="Waive the findings with this code.")
+@click.option("--baseline", type=options.PATH, metavar="REPORT.json", help="Waive the findings of this earlier report.")
+@click.option("--allow-empty", is_flag=True, help="Pass a path that holds no checkpoint.")
 @options.verbose
 @options.torch
 @options.limits
@@ -33,6 +37,9 @@ def scan(
     paths: tuple[str, ...],
     style: str,
     fail_on: str,
+    ignore: tuple[str, ...],
+    baseline: str | None,
+    allow_empty: bool,
     verbose: bool,
     as_json: bool,
     limits: dict[str, int],
@@ -49,9 +56,10 @@ def scan(
       ckpt-doctor scan models --format sarif --fail-on warning
     """
     ctx.meta[WANTS_JSON] = as_json or style == "json"
+    waivers = Waivers.of(ignore, baseline, allow_empty)
     with applying(limits):
         with progress_bar("Reading", is_wanted=arguments["deep"]) as progress:
-            scanned = scan_paths(as_paths(paths), progress=progress, **arguments)
+            scanned = waivers.applied_to(scan_paths(as_paths(paths), progress=progress, **arguments))
         if ctx.meta[WANTS_JSON]:
             print_json(scanned.report)
         elif style == "sarif":
@@ -62,7 +70,7 @@ def scan(
             _print_text(
                 scanned, as_paths(paths), verbose, arguments["deep"], options.repeated({**arguments, "limits": limits})
             )
-    ctx.exit(int(any(finding.severity in _FAILING[fail_on] for finding in scanned.report.findings)))
+    ctx.exit(int(any(each.severity in _FAILING[fail_on] and not each.waived for each in scanned.report.findings)))
 
 
 def _print_text(scanned: Scan, paths: list[str], verbose: bool, is_deep: bool, flags: list[str]) -> None:

@@ -56,7 +56,7 @@ def paragraph(text: str, indent: str = "", *, hanging: str | None = None, err: b
 
 
 def print_headline(finding: Finding, text: str, *, err: bool = False) -> None:
-    label = f"{finding.severity}[{finding.code}]"
+    label = f"{'waived' if finding.waived else finding.severity}[{finding.code}]"
     first, *rest = wrapped(f"{label}: {text}", hanging="  ")
     click.echo(styled(label, fg=COLOURS[finding.severity], bold=True) + first[len(label) :], err=err)
     for line in rest:
@@ -65,9 +65,9 @@ def print_headline(finding: Finding, text: str, *, err: bool = False) -> None:
 
 def grouped(findings: Iterable[Finding]) -> list[list[Finding]]:
     """Those that say the same of several files, such as every rank's, belong together."""
-    groups: dict[tuple[str, str], list[Finding]] = {}
+    groups: dict[tuple[str, str, bool], list[Finding]] = {}
     for finding in findings:
-        groups.setdefault((finding.code, finding.message), []).append(finding)
+        groups.setdefault((finding.code, finding.message, finding.waived), []).append(finding)
     return list(groups.values())
 
 

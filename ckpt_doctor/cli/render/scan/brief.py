@@ -44,6 +44,9 @@ def print_brief(scan: Scan, paths: list[str], *, is_deep: bool, flags: list[str]
         _print_event(event, report)
     if len(events) > _MOST_EVENTS:
         say(f"and {counted(len(events) - _MOST_EVENTS, 'more finding')}, which -v lists")
+    if waived := sum(finding.waived for finding in report.findings):
+        say()
+        say(f"{counted(waived, 'finding is', 'findings are')} waived, which -v lists.")
 
     if found.files:
         say()
@@ -67,7 +70,7 @@ def _is_about_names(found: Examination) -> bool:
 
 def _is_shown(finding: Finding, found: Examination) -> bool:
     """Whether it belongs in the default report. What any healthy run has does not, unless it was asked about."""
-    if finding.code == Code.NEEDS_ALLOWLIST:
+    if finding.waived or finding.code == Code.NEEDS_ALLOWLIST:
         return False
     if any(survey.path == finding.path for survey in found.surveys):
         return True

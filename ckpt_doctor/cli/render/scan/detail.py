@@ -123,7 +123,7 @@ def _print_globals(files: list[FileReport], risk: str | None) -> None:
 
 def _tally(scan: Scan, is_deep: bool) -> str:
     report = scan.report
-    severities = Counter(alike[0].severity for alike in grouped(report.findings))
+    severities = Counter(alike[0].severity for alike in grouped(report.findings) if not alike[0].waived)
     tally = f"{counted(severities[Severity.ERROR], 'error')}, {counted(severities[Severity.WARNING], 'warning')}."
     if report.files:
         tally += f" {coverage(scan.examination, is_deep)}"

@@ -6,6 +6,7 @@ from ckpt_doctor.analyzer.advice import final_model
 from ckpt_doctor.analyzer.report import FileReport, ScanReport
 from ckpt_doctor.analyzer.saves import good_saves, in_order, is_one_run
 from ckpt_doctor.analyzer.scanning import Scan
+from ckpt_doctor.analyzer.waivers import as_found
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, Severity
 from ckpt_doctor.core.text import counted
@@ -44,7 +45,7 @@ _REFUSALS = {
 
 
 def headline(scan: Scan) -> str:
-    report, found, _ = scan
+    report, found, _ = as_found(scan)
     if any(finding.code == Code.DANGEROUS_GLOBAL for finding in report.errors):
         return "Dangerous: loading this without weights_only could run code."
     errors = [finding for finding in report.errors if finding.code not in _ABOUT_CODE]

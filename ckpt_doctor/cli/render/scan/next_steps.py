@@ -18,7 +18,8 @@ def next_steps(scan: Scan, shown: list[Finding], paths: list[str], flags: list[s
     `flags` are those of the scan that `allowlist` and `repair` need too, to reach the same verdict.
     """
     resume = list(_resume_from_earlier(scan))
-    cures = list(_cures(shown, paths, flags, knows_last_good=len(scan.examination.saves) > 1))
+    open_findings = [finding for finding in shown if not finding.waived]
+    cures = list(_cures(open_findings, paths, flags, knows_last_good=len(scan.examination.saves) > 1))
     steps = [*cures, *resume]
     if not any(_verb(cure) == "convert" for cure in cures) and (export := export_command(scan.examination, paths)):
         steps.append(Help("export the model", export))
