@@ -14,9 +14,10 @@ from ckpt_doctor.frameworks.loaded import Loaded
 from ckpt_doctor.frameworks.loops.registry import loop_of
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.multi_node import join_nodes
+from ckpt_doctor.loaders.discovery.registry import UNIVERSAL
 from ckpt_doctor.loaders.discovery.steps import series, step_name, subfolders_of
 from ckpt_doctor.loaders.discovery.survey import Candidate, Survey, survey
-from ckpt_doctor.loaders.discovery.tags import LATEST, read_latest
+from ckpt_doctor.loaders.discovery.tags import LATEST, LATEST_UNIVERSAL, read_latest
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import FileFormat
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
@@ -134,8 +135,6 @@ class _Chooser:
         # A plain pickle beside a run's checkpoints is a label encoder, a vocabulary or the like.
         if kinds <= {"pickle"} and (saves := series(subfolders)):
             return self._newest_complete(saves)
-        if kinds == {"llama-slices"} and not subfolders:
-            return loose[0]
         _require_one(folder, [each.checkpoint.path for each in loose] + [child.path for child in subfolders])
         if loose:
             checkpoint, candidate = loose[0]
@@ -171,7 +170,10 @@ class _Chooser:
     def _latest_tag(self, folder: Folder, tags: dict[str, Candidate], subfolders: list[Folder]) -> _Chosen:
         """The tag that `latest` names or, without that file, the newest complete one."""
         latest = read_latest(folder)
+        if all(each.layout is UNIVERSAL for each in tags.values()):
+            return self._universal_tag(folder, tags)
         if latest is None:
+            tags = {name: each for name, each in tags.items() if each.layout is not UNIVERSAL}
             if len(set(map(_series_of, tags))) > 1:
                 _require_one(folder, [candidate.path for candidate in tags.values()])
             saves = [child for child in subfolders if child.name in tags or child.path in self._unreadable]
@@ -185,6 +187,15 @@ class _Chooser:
                 f"took {latest.meant}, which latest names, and not {listed(others)}; --tag chooses another"
             )
         return chosen
+
+    def _universal_tag(self, folder: Folder, tags: dict[str, Candidate]) -> _Chosen:
+        """The universal checkpoint that `latest_universal` names or, without that file, the only one."""
+        latest = read_latest(folder, LATEST_UNIVERSAL)
+        if latest and latest.meant in tags:
+            return self._load(tags[latest.meant])
+        _require_one(folder, [each.path for each in tags.values()])
+        ((name, only),) = tags.items()
+        return self._load(only).remarking(f"took {name}, the only universal checkpoint here")
 
     def _model_file(self, folder: Folder) -> _Chosen | None:
         """The weights that `from_pretrained` would open."""

@@ -16,6 +16,7 @@ from ckpt_doctor.core.findings import CheckpointError, Finding, UsageError, erro
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.frameworks.divergence import sample_values
+from ckpt_doctor.frameworks.libraries.confirmation import confirmed
 from ckpt_doctor.frameworks.libraries.library import Model
 from ckpt_doctor.frameworks.libraries.registry import find_models
 from ckpt_doctor.frameworks.loaded import Loaded
@@ -140,7 +141,7 @@ def _load(candidate: Candidate, candidates: list[Candidate], files: FileCache) -
         members = load_files(candidate, files)
         if candidate.is_training_state or not members or members[0].format == FileFormat.UNKNOWN:
             return _Outcome(members)
-    checkpoint = load_checked(candidate, files, WeightChoice())
+    checkpoint = confirmed(load_checked(candidate, files, WeightChoice()))
     members = list(checkpoint.files)
     if _is_spare_index(candidate, checkpoint, candidates):
         message = "none of its shards is here, but the folder has the model in another form"

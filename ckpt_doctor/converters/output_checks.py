@@ -6,12 +6,13 @@ from dataclasses import replace
 from ckpt_doctor.converters.description import Description
 from ckpt_doctor.converters.options import ConvertOptions
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import Finding, Severity, warning
+from ckpt_doctor.core.findings import CheckpointError, Finding, Severity, warning
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.tensors.recipes import AnyTensor
 from ckpt_doctor.frameworks import divergence
+from ckpt_doctor.frameworks.libraries.confirmation import confirm
 from ckpt_doctor.frameworks.libraries.model_folder import ModelFolder
 from ckpt_doctor.frameworks.libraries.registry import check_weights, library_of
 from ckpt_doctor.frameworks.translation.architecture import find_architecture
@@ -37,6 +38,14 @@ class _PlannedFolder(Folder):
 def check_model(description: Description, tensors: Mapping[str, AnyTensor], path: str) -> list[Finding]:
     """What the model's library would object to in these tensors, which findings call `path`."""
     return check_weights(_PlannedFolder(path, description.files), tensors, path)
+
+
+def check_wholeness(description: Description, checkpoint: Checkpoint) -> list[Finding]:
+    """Warn if the files cannot show that no rank is lost, nor the config. Raises if the config shows a loss."""
+    finding = confirm(checkpoint, _PlannedFolder(checkpoint.path, description.files))
+    if finding is not None and finding.severity is Severity.ERROR:
+        raise CheckpointError(finding)
+    return [finding] if finding else []
 
 
 def check_tree(root: Folder) -> list[Finding]:

@@ -7,7 +7,7 @@ from ckpt_doctor.core.findings import CheckpointError, Finding, error, warning
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.text import listed
-from ckpt_doctor.loaders.discovery.tags import LATEST, read_latest
+from ckpt_doctor.loaders.discovery.tags import LATEST, LATEST_UNIVERSAL, read_latest
 
 
 def check_latest(folder: Folder, tags: list[str]) -> Iterator[Finding]:
@@ -19,7 +19,7 @@ def check_latest(folder: Folder, tags: list[str]) -> Iterator[Finding]:
         return
     path = folder.join(LATEST)
     if not tags:
-        if latest and latest.meant.startswith("global_step") and "latest_universal" not in folder.files:
+        if latest and latest.meant.startswith("global_step") and LATEST_UNIVERSAL not in folder.files:
             message = f"it names {latest.meant[:100]!r}, but no ZeRO shards are here, so training cannot resume"
             yield error(Code.MISSING_FILE, path, message, "fetch that folder; if it is gone, delete latest")
         return

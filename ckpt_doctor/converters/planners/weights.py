@@ -6,6 +6,7 @@ from ckpt_doctor.converters.commit_order import model_order, whole_models_in
 from ckpt_doctor.converters.companions import companions_of, lies_in
 from ckpt_doctor.converters.description import Description, describe
 from ckpt_doctor.converters.model_files import ModelFile, model_file
+from ckpt_doctor.converters.output_checks import check_wholeness
 from ckpt_doctor.converters.plan import Plan
 from ckpt_doctor.converters.planners.conversion import Conversion, inputs_of
 from ckpt_doctor.converters.planners.export import dense, export_weights
@@ -38,6 +39,7 @@ def plan_weights(conversion: Conversion) -> Plan:
     weights_name = ""
     if not _is_state_only(conversion):
         checkpoint.require_weights()
+        plan = replace(plan, findings=[*plan.findings, *check_wholeness(description, checkpoint)])
         adapter = _adapter(conversion, description)
         file = _model_file(conversion, description, adapter)
         description = _description_for(file, description, adapter, conversion)

@@ -36,6 +36,9 @@ def saved_model(
     if family := family_of(checkpoint.weights, config):
         translation = family.plan(checkpoint, config)
         is_whole = len(tensors) == len(checkpoint.weights)
+        if translation.unneeded:
+            model.left_out += filter(translation.unneeded.fullmatch, model.tensors)
+            model.tensors = {name: each for name, each in model.tensors.items() if name not in model.left_out}
         model.tensors = translated(model.tensors, translation, checkpoint.path, is_whole=is_whole)
         model.config = config = translation.config
         model.remarks += translation.remarks

@@ -5,6 +5,7 @@ import re
 TRAINER_STATE = "trainer_state.json"
 TRAINING_ARGS = "training_args.bin"
 DCP_METADATA = ".metadata"
+UNIVERSAL_OPTIMIZER = "zero/optimizer_state.pt"
 
 _N = "[0-9]{1,9}"
 ZERO_OPTIMIZER = re.compile(rf"(?P<bf16>bf16_)?zero_pp_rank_(?P<rank>{_N})_?mp_rank_(?P<mp>{_N})_?optim_states\.pt")
@@ -15,6 +16,8 @@ PIPELINE_LAYER = re.compile(rf"layer_(?P<layer>{_N})(?:-model_(?P<slice>{_N}))?-
 DTENSOR_RANK = re.compile(rf"(?P<what>.+)_world_size_(?P<world>{_N})_rank_(?P<rank>{_N})\.pt")
 DCP_FILE = re.compile(rf".+\.distcp|(?:__{_N})?\.metadata")
 HUB_SHARD = re.compile(rf"(?P<stem>.+?)-(?P<number>{_N})-of-(?P<count>{_N})(?P<suffix>\.safetensors|\.bin|\.pt|\.pth)")
+PARTIAL_SHARD = re.compile(rf"shard-(?P<rank>{_N})-(?P<stem>.+?)-(?P<number>{_N})-of-(?P<count>{_N})\.safetensors")
+"""One rank's file from DCP's Hugging Face writer."""
 ANY_SHARD = re.compile(rf".*[-_]{_N}-of-(?!0*1\.){_N}\..+")
 """One of several, however the rest of its name is spelled."""
 HUB_INDEX = re.compile(r"(?P<stem>.+?)(?P<suffix>\.safetensors|\.bin)\.index(?P<variant>\.[^.]+)?\.json")
@@ -46,8 +49,7 @@ PLAINLY_OTHER = re.compile(
 def unsharded_name(name: str) -> str | None:
     """For a Hub shard or its index, the name that one file of all the weights would have."""
     if match := HUB_SHARD.fullmatch(name):
-        # DCP's Hugging Face writer puts each rank's number in front.
-        return re.sub(rf"^shard-{_N}-", "", match["stem"]) + match["suffix"]
+        return match["stem"] + match["suffix"]
     if match := HUB_INDEX.fullmatch(name):
         return match["stem"] + (match["variant"] or "") + match["suffix"]
     return None

@@ -48,10 +48,21 @@ def _dtensor_set(name: str) -> str | None:
     return match["what"] if match else None
 
 
+def _partial_set(name: str) -> str | None:
+    match = names.PARTIAL_SHARD.fullmatch(name)
+    return match["stem"] if match else None
+
+
+def is_universal(folder: Folder) -> bool:
+    """Whether it is the folder that DeepSpeed's ds_to_universal.py wrote."""
+    zero = folder.folders.get("zero")
+    if zero is None:
+        return False
+    return "optimizer_state.pt" in zero.files or any("fp32.pt" in child.files for child in zero.folders.values())
+
+
 def _universal_files(folder: Folder) -> dict[str, Source] | None:
-    if "zero" in folder.folders and "optimizer_state.pt" in folder.folders["zero"].files:
-        return dict(_torch_files_under(folder, depth=3))
-    return None
+    return dict(_torch_files_under(folder, depth=3)) if is_universal(folder) else None
 
 
 def _megatron_files(folder: Folder) -> dict[str, Source] | None:
@@ -93,12 +104,22 @@ DCP = Layout(
     spans_nodes=True,
     on_first_node=r"\.metadata",
 )
+UNIVERSAL = Layout("universal", "sliced.universal", gather=_universal_files, has_ranks=True, has_tags=True)
 LAYOUTS = (
     DEEPSPEED,
     DCP,
     Layout("dtensor-ranks", "dtensor.load", _dtensor_set, has_ranks=True, spans_nodes=True, on_first_node=r".*_0\.pt"),
+    Layout(
+        "partial-safetensors",
+        "sliced.partial",
+        _partial_set,
+        has_ranks=True,
+        spans_nodes=True,
+        on_first_node=r"shard-0*1-.*",
+    ),
     HUB_SHARDS,
-    Layout("universal", "unmerged", gather=_universal_files, has_ranks=True),
+    Layout("llama-slices", "sliced.llama", _one_set(names.LLAMA_SLICE)),
+    UNIVERSAL,
     Layout("megatron", "unmerged", gather=_megatron_files, has_ranks=True),
     TRAINER_STATE,
     SINGLE_FILE,

@@ -6,9 +6,11 @@ from typing import NamedTuple
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.discovery.registry import layout_of
+from ckpt_doctor.loaders.discovery.registry import is_universal, layout_of
 
 LATEST = "latest"
+LATEST_UNIVERSAL = "latest_universal"
+"""What DeepSpeed reads in place of `latest` with `load_universal`."""
 _LONGEST = 1024
 
 
@@ -21,9 +23,9 @@ class Latest(NamedTuple):
     """The tag that a person sees in an editor."""
 
 
-def read_latest(folder: Folder) -> Latest | None:
+def read_latest(folder: Folder, name: str = LATEST) -> Latest | None:
     """None if the folder has no such file."""
-    source = folder.files.get(LATEST)
+    source = folder.files.get(name)
     if source is None:
         return None
     data = source.read(0, min(source.size, _LONGEST))
@@ -32,8 +34,8 @@ def read_latest(folder: Folder) -> Latest | None:
 
 
 def tags_in(folder: Folder) -> dict[str, Folder]:
-    """The folders directly inside that hold DeepSpeed's files, by name in natural order."""
-    return {name: child for name, child in folder.folders.items() if is_tag(child)}
+    """The folders directly inside that hold DeepSpeed's files and that `latest` can name, in natural order."""
+    return {name: child for name, child in folder.folders.items() if is_tag(child) and not is_universal(child)}
 
 
 def is_tag(folder: Folder) -> bool:

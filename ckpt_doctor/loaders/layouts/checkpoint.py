@@ -67,6 +67,8 @@ class Checkpoint:
     """What else `state` holds."""
     remarks: Sequence[str] = ()
     """Choices made for the user, which a summary must tell."""
+    unconfirmed: Finding | None = None
+    """Why the weights may be only part of the model, where nothing but a config can rule that out."""
     faults: Sequence[Finding] = ()
     """Why the weights cannot be had or trusted. With any of these, `weights` may be partial or wrong."""
     findings: Sequence[Finding] = ()

@@ -16,7 +16,7 @@ from ckpt_doctor.loaders.formats.json_files import read_json_object
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
 from ckpt_doctor.loaders.layouts.flattening import flatten
 from ckpt_doctor.loaders.layouts.hollow import check_hollow
-from ckpt_doctor.loaders.layouts.unmerged import partial_tensors
+from ckpt_doctor.loaders.layouts.sliced.partial import slices_only
 from ckpt_doctor.loaders.layouts.weights import Weights
 
 _MOST_SHARDS = 100_000
@@ -47,10 +47,10 @@ def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkp
     title = counted(len(shards), "Hub shard") if shards else "Index of Hub shards"
     members = [*shards.values(), index] if index else list(shards.values())
     checkpoint = Checkpoint(candidate.path, "hub-shards", title, members, candidate.folders)
-    if reason := partial_tensors(members, candidate.path):
-        return checkpoint.stopped_by(reason)
     if faults := _check_files(index, shards, candidate.path):
         return checkpoint.adding(faults=faults)
+    if reason := slices_only(list(shards.values()), candidate.path, index):
+        return checkpoint.stopped_by(reason)
     try:
         contents = {name: flatten(file.root, file.path) for name, file in shards.items()}
     except CheckpointError as failure:

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, warning
+from ckpt_doctor.core.help import Help, command
+from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.text import counted, listed
 from ckpt_doctor.core.values.tree import Value, fields_of
@@ -16,8 +18,10 @@ from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
 from ckpt_doctor.loaders.layouts.dtensor.placements import sharding_class
 from ckpt_doctor.loaders.layouts.hollow import check_hollow
+from ckpt_doctor.loaders.layouts.sliced.llama_sizes import count_slices
+from ckpt_doctor.loaders.layouts.sliced.partial import slices_only
 from ckpt_doctor.loaders.layouts.state_dicts import find_step, find_weights
-from ckpt_doctor.loaders.layouts.unmerged import as_unmerged, partial_tensors, sliced_kind
+from ckpt_doctor.loaders.layouts.unmerged import as_unmerged, sliced_kind
 
 _NAMES_A_RANK = re.compile(r"(?:rank|shard|part|(?<![a-z])[dt]p)[_-]?[0-9]", re.IGNORECASE)
 _KINDS_AND_TITLES: dict[str, tuple[str, str]] = {
@@ -33,15 +37,22 @@ _KINDS_AND_TITLES: dict[str, tuple[str, str]] = {
 
 def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkpoint:
     (source,) = candidate.sources.values()
-    file = files.load(source)
+    return _unless_llama_slice(load_file(files.load(source), candidate.folders, choice))
+
+
+def load_file(file: File, folders: list[Folder], choice: WeightChoice) -> Checkpoint:
+    """A file as a checkpoint by itself. `folders` has the one that it lies in, if any."""
+    source = file.source
     checkpoint = checkpoint_of(file, choice.key)
     if names.MODEL_FILE.fullmatch(source.name):
-        checkpoint = replace(checkpoint, model_folders=candidate.folders)
-    if reason := partial_tensors([file], file.path):
+        checkpoint = replace(checkpoint, model_folders=folders)
+    if reason := slices_only([file], file.path):
         return checkpoint.stopped_by(reason)
     checkpoint = _noting_what_is_absent(checkpoint, file)
-    if kind := sliced_kind(source.name, candidate.folders):
+    if kind := sliced_kind(source.name, folders):
         return as_unmerged(checkpoint, kind)
+    if source.name == "fp32.pt" and (zero := folders[0].parent if folders else None) and zero.name == "zero":
+        return _as_one_master(checkpoint, zero)
     if isinstance(file.root, dict) and "module" in file.root:
         return _as_model_states(checkpoint, file.root)
     return checkpoint
@@ -115,3 +126,28 @@ def _as_model_states(checkpoint: Checkpoint, root: dict[Value, Value]) -> Checkp
     if root.get("param_shapes"):
         return checkpoint.adding(remarks=["this is DeepSpeed's 16-bit copy; the fp32 masters are in the tag folder"])
     return checkpoint
+
+
+def _as_one_master(checkpoint: Checkpoint, zero: Folder) -> Checkpoint:
+    """Refuse one file of a universal checkpoint, whose tensor has neither its name nor always its shape."""
+    message = "it is one weight of a DeepSpeed universal checkpoint"
+    help = Help("give the whole checkpoint", command("convert", zero.parent.path if zero.parent else zero.path))
+    universal = replace(checkpoint, kind="universal", title="DeepSpeed universal checkpoint")
+    return universal.stopped_by(error(Code.UNSUPPORTED_LAYOUT, checkpoint.path, message, help))
+
+
+def _unless_llama_slice(checkpoint: Checkpoint) -> Checkpoint:
+    """Refuse one of Meta's slices that is given under another name, or as a lone URL. Without proof, only warn."""
+    file = checkpoint.files[0]
+    count = count_slices(checkpoint.weights) or 1
+    match = names.LLAMA_SLICE.fullmatch(file.source.name)
+    if match and int(match["rank"]):
+        checkpoint = replace(checkpoint, kind="llama-slices", title="tensor-parallel Llama checkpoint")
+    elif count == 1:
+        return checkpoint
+    message = "it is one slice of a tensor-parallel Llama"
+    help = "put all slices into one folder as consolidated.00.pth and so on, with params.json, and give that"
+    if match or file.inner_name.startswith("consolidated"):
+        return checkpoint.stopped_by(error(Code.UNSUPPORTED_LAYOUT, checkpoint.path, message, help))
+    message = f"its queries have 1/{count} as many rows as the model is wide, so {message}, unless its heads are narrow"
+    return checkpoint.adding(findings=[warning(Code.PARTIAL_WEIGHTS, checkpoint.path, message, help)])

@@ -1,28 +1,18 @@
 """Layouts that are recognised and scanned, but whose slices are not joined."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import Finding, error
+from ckpt_doctor.core.findings import error
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.survey import Candidate
 from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.formats.file import File
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
 from ckpt_doctor.loaders.layouts.rank_checks import check_ranks
 
 _NOT_MERGED = {
     "megatron": ("Megatron-LM checkpoint", "convert it with Megatron-LM's tools/checkpoint/convert.py"),
-    "llama-slices": (
-        "tensor-parallel Llama checkpoint",
-        "join the consolidated.*.pth files with transformers' convert_llama_weights_to_hf.py",
-    ),
-    "universal": (
-        "DeepSpeed universal checkpoint",
-        "convert the ZeRO checkpoint that it was made from, or load it in DeepSpeed with load_universal",
-    ),
 }
 
 
@@ -39,11 +29,6 @@ def sliced_kind(name: str, folders: list[Folder]) -> str | None:
     """The kind of checkpoint that a lone file is one slice of, going by its name and its neighbours."""
     if names.MEGATRON_FILE.fullmatch(name):
         return "megatron"
-    if name == "fp32.pt" and any(folder.parent and folder.parent.name == "zero" for folder in folders):
-        return "universal"
-    match = names.LLAMA_SLICE.fullmatch(name)
-    if match and (int(match["rank"]) or any("consolidated.01.pth" in folder.files for folder in folders)):
-        return "llama-slices"
     return None
 
 
@@ -53,12 +38,3 @@ def as_unmerged(checkpoint: Checkpoint, kind: str) -> Checkpoint:
     message = f"the weights of a {title} are not merged here: its files do not record how they fit together"
     reason = error(Code.UNSUPPORTED_LAYOUT, checkpoint.path, message, help)
     return replace(checkpoint, kind=kind, title=title).stopped_by(reason)
-
-
-def partial_tensors(files: Iterable[File], path: str) -> Finding | None:
-    """The refusal of safetensors files in which DCP's Hugging Face writer left each rank's slices."""
-    if not any("DCP_SHARDING_INFO" in file.metadata for file in files):
-        return None
-    message = "its files hold one rank's part of each tensor under the full name"
-    help = "join them with torch.distributed.checkpoint's consolidate_safetensors_files"
-    return error(Code.UNSUPPORTED_LAYOUT, path, message, help)

@@ -136,7 +136,7 @@ def test_one_tensor_parallel_slice_cannot_pass_for_the_model(tmp_path):
         path.unlink()
     renamed = shutil.copy(run / "global_step3" / "mp_rank_00_model_states.pt", tmp_path / "renamed.pt")
 
-    assert refusal_of(run).code == refusal_of(run, weights="module").code == "unsupported-layout"
+    assert refusal_of(run).code == refusal_of(run, weights="module").code == "missing-file"
     assert refusal_of(renamed).code == "unsupported-layout"
 
 

@@ -1,5 +1,6 @@
 """A family of foreign names, and how its table is applied and checked."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -25,6 +26,8 @@ class Translation:
     """Each pass takes what the one before made, since a tensor meets at most one rule with steps in a pass."""
     remarks: Sequence[str] = ()
     findings: Sequence[Finding] = ()
+    unneeded: re.Pattern[str] | None = None
+    """The names of tensors that transformers computes by itself, and that are left out."""
 
 
 @dataclass(frozen=True)

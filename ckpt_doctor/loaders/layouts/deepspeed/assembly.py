@@ -38,11 +38,22 @@ def with_masters(
         message = "the model files and the optimizer files are of different ZeRO stages"
         raise refusal(Code.MIXED_SHARDS, model.file.path, message, "move the files of the other run away")
     by_stage = [merge_masters(each, stage, module_weights) for each, stage in zip(topology.models, ranks, strict=True)]
-    masters = {name: tensor for stage in reversed(by_stage) for name, tensor in stage.items()}
     if topology.stage == 3:
         checkpoint = _checking_model_files(checkpoint, topology)
         if checkpoint.faults:
             return checkpoint
+    checkpoint = with_named_masters(checkpoint, topology, module_weights, by_stage)
+    if topology.stage == 3 or topology.is_zenflow:
+        return checkpoint  # One has no copy, and the other's masters do not round to it.
+    return replace(checkpoint, masters_and_copies=_paired(checkpoint, module_weights, model))
+
+
+def with_named_masters(
+    checkpoint: ZeroCheckpoint, topology: Topology, module_weights: ModuleWeights, by_stage: list[dict[str, Tensor]]
+) -> ZeroCheckpoint:
+    """The checkpoint with each pipeline stage's masters under all their names, and with the weights that have none."""
+    model = topology.model
+    masters = {name: tensor for stage in reversed(by_stage) for name, tensor in stage.items()}
     frozen = _frozen(topology, module_weights)
     if topology.is_zenflow and topology.stage == 3:
         masters, frozen = zenflow.transposed_back(masters), zenflow.transposed_back(frozen)
@@ -70,18 +81,15 @@ def with_masters(
     if topology.stage == 3:
         checkpoint = _without_int8_codes(checkpoint, model, module_weights)
         return _without_placeholders(checkpoint, model, module_weights, names)
-    if topology.is_zenflow:
-        return checkpoint  # Its masters do not round to the copy, so the pairs would be no evidence.
-    trained = {alias: master for alias, master in found.items() if names[alias] in masters}
-    return replace(checkpoint, masters_and_copies=_paired(trained, module_weights, model))
+    return checkpoint
 
 
 def _checking_model_files(checkpoint: ZeroCheckpoint, topology: Topology) -> ZeroCheckpoint:
     """Add what is wrong with ZeRO-3's model files, as a fault only where weights depend on them."""
     model = topology.model
-    problems = check_model_files(topology.tag, model, checkpoint.ranks)
+    problems = check_model_files(topology.tag, model, checkpoint.ranks, topology.mp_rank)
     # Buffers can differ between ranks, and rank 0's are the ones that count.
-    lacks_buffers = model.buffers and 0 not in topology.tag.models[0]
+    lacks_buffers = model.buffers and 0 not in topology.tag.models[topology.mp_rank]
     is_in_doubt = any(problem.code == Code.MIXED_SHARDS for problem in problems)
     if model.frozen or lacks_buffers or is_in_doubt:
         return checkpoint.adding(faults=problems[:1], findings=problems[1:])
@@ -91,7 +99,7 @@ def _checking_model_files(checkpoint: ZeroCheckpoint, topology: Topology) -> Zer
 def _frozen(topology: Topology, module_weights: ModuleWeights) -> dict[str, Tensor]:
     """The frozen parameters that the module does not hold itself."""
     if topology.stage == 3:
-        return merge_frozen(topology.tag, topology.model)
+        return merge_frozen(topology.tag, topology.model, topology.mp_rank)
     return {
         name: tensor
         for name, tensor in topology.model.fragments.items()
@@ -142,12 +150,14 @@ def _without_placeholders(
 
 
 def _paired(
-    masters: dict[str, Tensor], module_weights: ModuleWeights, model: ModelStates
+    checkpoint: ZeroCheckpoint, module_weights: ModuleWeights, model: ModelStates
 ) -> list[tuple[Tensor, Tensor]]:
     """Each master with its 16-bit copy. A tied master is paired once, so that it counts once as evidence."""
     pairs: dict[Tensor, Tensor] = {}
-    for name, master in masters.items():
-        copy = module_weights[name]
+    for name, copy in module_weights.items():
+        master = checkpoint.weights[name]
+        if name not in (checkpoint.trainable or ()) or not isinstance(master, Tensor):
+            continue
         if copy.shape != master.shape:
             message = f"{name} has shape {list(copy.shape)}, but param_shapes says {list(master.shape)}"
             raise refusal(Code.MIXED_SHARDS, model.file.path, message, SAME_SAVE)

@@ -10,7 +10,7 @@ from ckpt_doctor.core.values.keys import is_under
 from ckpt_doctor.loaders.discovery.names import ADAPTER_CONFIG
 from ckpt_doctor.loaders.discovery.survey import Candidate
 from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
+from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, Self, WeightChoice
 from ckpt_doctor.loaders.layouts.deepspeed import zenflow
 from ckpt_doctor.loaders.layouts.deepspeed.assembly import ModuleWeights, with_masters, with_module_weights
 from ckpt_doctor.loaders.layouts.deepspeed.checks import check_zero
@@ -21,10 +21,11 @@ from ckpt_doctor.loaders.layouts.deepspeed.module_weights import (
     skipped_layers,
 )
 from ckpt_doctor.loaders.layouts.deepspeed.ranks import read_optimizers
-from ckpt_doctor.loaders.layouts.deepspeed.records import OptimizerStates, ZeroCheckpoint
+from ckpt_doctor.loaders.layouts.deepspeed.records import ModelStates, OptimizerStates, ZeroCheckpoint
 from ckpt_doctor.loaders.layouts.deepspeed.tag import Tag
 from ckpt_doctor.loaders.layouts.deepspeed.topology import Topology
 from ckpt_doctor.loaders.layouts.rank_checks import check_ranks
+from ckpt_doctor.loaders.layouts.sliced.autotp import SlicedCheckpoint, join_slices
 from ckpt_doctor.loaders.layouts.weights import NoWeights, Reason, Weights
 
 
@@ -39,26 +40,39 @@ def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkp
         checkpoint = _described(checkpoint, topology)
         topology.require_mergeable(is_on_nvme=any("offloaded_tensors" in each.folders for each in candidate.folders))
         checkpoint = _noting_absent_files(checkpoint, topology)
-        checkpoint = _with_weights(checkpoint, topology, choice.weights)
+        if topology.is_autotp:
+            slices = [_with_weights(checkpoint, part, choice.weights, topology.tag) for part in topology.slices()]
+            checkpoint = join_slices(topology.models, slices)
+        else:
+            checkpoint = _with_weights(checkpoint, topology, choice.weights, topology.tag)
         checkpoint = replace(checkpoint, model_folders=_named_adapter_folders(checkpoint)[:1] + parents)
     except CheckpointError as failure:
         return checkpoint.stopped_by(failure.finding)
-    if checkpoint.weights and choice.prefix != "module":  # Its weights are those of the `module` entry already.
-        every = Weights(checkpoint.weights, trainable=checkpoint.trainable, left_out=checkpoint.left_out)
-        held = (
-            {
-                name.removeprefix(f"{choice.prefix}."): dtype
-                for name, dtype in checkpoint.held_dtypes.items()
-                if is_under(name, choice.prefix)
-            }
-            if choice.prefix
-            else checkpoint.held_dtypes
-        )
-        return replace(checkpoint, held_dtypes=held).holding(every.under(choice.prefix, candidate.path))
-    return checkpoint
+    return narrowed(checkpoint, choice)
+
+
+def narrowed(checkpoint: Checkpoint, choice: WeightChoice) -> Checkpoint:
+    """The checkpoint with only the weights under `--key`."""
+    prefix = choice.prefix
+    if not checkpoint.weights or prefix in ("", "module"):  # Its weights are those of the `module` entry already.
+        return checkpoint
+    every = Weights(checkpoint.weights, trainable=checkpoint.trainable, left_out=checkpoint.left_out)
+    held = {
+        name.removeprefix(f"{prefix}."): dtype
+        for name, dtype in checkpoint.held_dtypes.items()
+        if is_under(name, prefix)
+    }
+    return replace(checkpoint, held_dtypes=held).holding(every.under(prefix, checkpoint.path))
 
 
 def check(checkpoint: ZeroCheckpoint, files: FileCache) -> Checkpoint:
+    checked = _check_ranks(checkpoint)
+    if isinstance(checkpoint, SlicedCheckpoint) and not checked.faults:
+        checkpoint.require_equal_replicas()
+    return checked
+
+
+def _check_ranks(checkpoint: ZeroCheckpoint) -> Checkpoint:
     checked = check_ranks(checkpoint)
     if not checkpoint.holds_masters:
         return checked.adding(findings=check_zero(checkpoint))
@@ -93,25 +107,35 @@ def _noting_absent_files(checkpoint: ZeroCheckpoint, topology: Topology) -> Zero
     return checkpoint.adding(faults=[absent] if absent else [], remarks=skipped_layers(tag))
 
 
-def _with_weights(checkpoint: ZeroCheckpoint, topology: Topology, wanted: str) -> ZeroCheckpoint:
+def _with_weights(checkpoint: ZeroCheckpoint, topology: Topology, wanted: str, whole: Tag) -> ZeroCheckpoint:
+    """The checkpoint with the weights of a run or of one tensor rank. `whole` has the files of all ranks."""
     model = topology.model
     module = read_module_weights(topology.tag, topology.models)
-    held = {name: tensor.dtype for name, tensor in module.tensors.items()}
-    floats = Counter(dtype for name, dtype in held.items() if dtype.is_float and name not in model.buffers)
-    training_dtype = max(floats, key=floats.__getitem__, default=None)
-    checkpoint = replace(checkpoint, held_dtypes=held, training_dtype=training_dtype, left_out=list(module.left_out))
+    checkpoint = replace(with_held_dtypes(checkpoint, model, module.tensors), left_out=list(module.left_out))
 
     ranks, problems = _read_ranks(topology)
     problems = [checkpoint.offering_copy(problem) for problem in problems]
     # A bf16 pipeline without ZeRO has rank files too, but in 0.20 nothing that names their masters.
-    has_masters = topology.tag.optimizers and (topology.stage or model.groups)
+    has_masters = whole.optimizers and (topology.stage or model.groups)
     if topology.is_zenflow and wanted != "master":
         checkpoint = _with_zenflow_model(checkpoint, topology, module.tensors, ranks, problems)
     elif wanted == "master" or (wanted == "auto" and has_masters):
         checkpoint = _with_masters(checkpoint.adding(faults=problems), topology, module.tensors, ranks)
     else:
         checkpoint = _with_copy(checkpoint.adding(findings=problems), topology, module.tensors, wanted, problems)
+    return noting_left_out(checkpoint, topology)
 
+
+def with_held_dtypes(checkpoint: Self, model: ModelStates, module_weights: ModuleWeights) -> Self:
+    """The checkpoint with the dtypes in which the run held its weights."""
+    held = {name: tensor.dtype for name, tensor in module_weights.items()}
+    floats = Counter(dtype for name, dtype in held.items() if dtype.is_float and name not in model.buffers)
+    return replace(checkpoint, held_dtypes=held, training_dtype=max(floats, key=floats.__getitem__, default=None))
+
+
+def noting_left_out(checkpoint: Self, topology: Topology) -> Self:
+    """Add a warning if the run left its frozen weights out."""
+    model = topology.model
     if not (checkpoint.faults or checkpoint.no_weights) and topology.stage >= 2 and model.excludes_frozen:
         message = "it was saved with exclude_frozen_parameters, so any frozen weights were left out"
         help = "load the base model first, then these weights on top"

@@ -13,6 +13,7 @@ from ckpt_doctor.loaders.formats.file import File
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.deepspeed.moments import Partition, named_moments
 
+UNIVERSAL_INFO = "universal_checkpoint_info"
 _MOST_RANKS = 1 << 20
 _BATCH_SETTINGS = ("train_batch_size", "gradient_accumulation_steps")
 
@@ -73,7 +74,19 @@ class ModelStates:
     @property
     def tensor_parallel_size(self) -> int:
         """As recent releases record it, else 1."""
-        return as_count(self.setting("tp_degree", under="checkpoint_parallel_dimensions")) or 1
+        size = as_count(self.setting("tp_degree", under="checkpoint_parallel_dimensions")) or 1
+        if size > _MOST_RANKS:
+            raise corrupt(self.file.path, f"tp_degree is {size:,}")
+        return size
+
+    @property
+    def has_affine_map(self) -> bool:
+        """Whether it records where AutoTP's slices lie in the whole tensors."""
+        return isinstance(self.setting("affine_map", "params", under=UNIVERSAL_INFO), dict)
+
+    @property
+    def has_autoep(self) -> bool:
+        return self.entries.get("ds_autoep_layers") is not None
 
     @property
     def trained_names(self) -> list[str]:
@@ -226,7 +239,7 @@ class ZeroCheckpoint(Checkpoint):
     """The folder of its files, one per node. Rank 0's comes first."""
     stage: int = 0
     ranks_by_stage: list[list[OptimizerStates]] = field(default_factory=list)
-    """The optimizer records of each pipeline stage. Without a pipeline there is one stage."""
+    """The optimizer records of each pipeline stage or tensor rank. Without either there is one list."""
     holds_masters: bool = False
     """Whether `weights` come from those records, and not from the 16-bit copy."""
     masters_and_copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)

@@ -57,6 +57,12 @@ class Tag:
         else:
             ranks[rank] = file
 
+    def of_mp_rank(self, mp: int) -> "Tag":
+        """The files of one tensor rank."""
+        part = Tag(self.path, [*self.models.get(mp, {}).values(), *self.optimizers.get(mp, {}).values()])
+        part._optimizer_prefix = self._optimizer_prefix
+        return part
+
     def optimizer_name(self, mp: int, rank: int) -> str:
         return f"{self._optimizer_prefix}{self._stem(mp, rank)}_optim_states.pt"
 

@@ -9,7 +9,7 @@ from ckpt_doctor.core.tensors.sampling import rounds_to
 from ckpt_doctor.loaders.layouts.deepspeed.records import ModelStates
 
 TIED_LAYERS = "tied_modules."
-_ONLY_IN_PARAMETER_NAMES = "_checkpoint_wrapped_module."
+ONLY_IN_PARAMETER_NAMES = "_checkpoint_wrapped_module."
 
 
 def stored_names(
@@ -18,7 +18,7 @@ def stored_names(
     """For each name of the state_dict that is one of the `stored` parameters, the name that it is stored under."""
     found = {}
     for name in stored:
-        spelled = name if name in module_weights else name.replace(_ONLY_IN_PARAMETER_NAMES, "")
+        spelled = name if name in module_weights else name.replace(ONLY_IN_PARAMETER_NAMES, "")
         if spelled in module_weights:
             found[spelled] = name
     # Shared storage comes first: `shared_params` misses reused modules, and ties all empty parameters.

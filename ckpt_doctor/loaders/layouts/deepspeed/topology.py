@@ -1,10 +1,11 @@
 """How the run that saved a tag was laid out, and whether that is a layout that we merge."""
 
 from collections import Counter
+from copy import copy
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, refusal
-from ckpt_doctor.core.help import SAME_SAVE
+from ckpt_doctor.core.help import SAME_SAVE, Help
 from ckpt_doctor.core.text import counted
 from ckpt_doctor.core.values.numbers import as_count
 from ckpt_doctor.loaders.formats.file import File
@@ -13,7 +14,12 @@ from ckpt_doctor.loaders.layouts.deepspeed.records import ModelStates, Optimizer
 from ckpt_doctor.loaders.layouts.deepspeed.tag import Tag
 from ckpt_doctor.loaders.layouts.deepspeed.ties import TIED_LAYERS
 
-_UNIVERSAL = "DeepSpeed's ds_to_universal.py joins the slices"
+GATHER_IN_DEEPSPEED = Help(
+    "load it with the DeepSpeed release and the autotp_size that saved it, call "
+    "engine._consolidated_16bit_state_dict() on every rank, and torch.save rank 0's result"
+)
+"""Before stage 3, `engine.save_16bit_model` would write rank 0's slices."""
+_UNIVERSAL = "join the slices with DeepSpeed's ds_to_universal.py, and convert its output"
 
 
 class Topology:
@@ -38,7 +44,7 @@ class Topology:
         self.mics_shard_size = self.model.mics_shard_size if self.stage == 3 else None
         self.world_size = self.mics_shard_size or self.model.world_size("dp_world_size")
         """The number of ranks that share the weights. Under MiCS, further ranks are replicas and save nothing."""
-        self._mp_ranks = max(self.model.world_size("mp_world_size") or 1, 1 + max([*tag.models, *tag.optimizers]))
+        self._mp_ranks = max(self.tensor_ranks, 1 + max([*tag.models, *tag.optimizers]))
         self.is_tensor_parallel = self._has_slices()
 
     def _stage(self) -> int:
@@ -68,7 +74,7 @@ class Topology:
     @property
     def title(self) -> str:
         if self.is_tensor_parallel:
-            return "DeepSpeed, tensor-parallel"
+            return self._title_of_slices()
         traits = [f"DeepSpeed ZeRO-{self.stage}", counted(self.world_size or 1, "rank")]
         if self.is_pipeline:
             traits.append(counted(len(self.models), "pipeline stage"))
@@ -82,10 +88,41 @@ class Topology:
             traits.append("ZenFlow")
         return ", ".join(traits)
 
+    def _title_of_slices(self) -> str:
+        if not self.is_autotp:
+            return "DeepSpeed, tensor-parallel"
+        ranks = counted((self.world_size or 1) * self.tensor_ranks, "rank")
+        return f"DeepSpeed ZeRO-{self.stage}, {ranks}, tensor-parallel over {self.tensor_ranks}"
+
+    @property
+    def is_autotp(self) -> bool:
+        """Whether it is tensor-parallel, and records how its slices fit together."""
+        has_other_cuts = self.is_pipeline or self.tag.experts or self.tag.layers
+        return self.is_tensor_parallel and self.model.has_affine_map and not has_other_cuts
+
+    @property
+    def tensor_ranks(self) -> int:
+        """The number of model-parallel ranks that the model file records. Without a pipeline, each is a slice."""
+        return max(self.model.world_size("mp_world_size") or 1, self.model.tensor_parallel_size)
+
+    @property
+    def mp_rank(self) -> int:
+        """The model-parallel rank of `model`."""
+        return min(self.tag.models)
+
+    def slices(self) -> list["Topology"]:
+        """Each tensor rank's files, as if they were a run of their own."""
+        slices = []
+        for mp, model in zip(sorted(self.tag.models), self.models, strict=True):
+            part = copy(self)
+            part.tag, part.model, part.models = self.tag.of_mp_rank(mp), model, [model]
+            slices.append(part)
+        return slices
+
     def check_slices(self) -> list[Finding]:
-        """The files that a tensor-parallel tag lacks, which a scan reports though the slices are not joined."""
+        """The files that a tensor-parallel tag lacks, which a scan reports though the slices cannot be joined."""
         tag, findings = self.tag, []
-        if not self.is_tensor_parallel:
+        if not self.is_tensor_parallel or self.is_autotp:
             return []
         if absent := self._absent_model_files():
             findings.append(tag.missing(absent, "a slice of the weights"))
@@ -101,25 +138,41 @@ class Topology:
     def require_mergeable(self, *, is_on_nvme: bool) -> None:
         """Raise unless the files that are here can be joined into one model."""
         tag = self.tag
-        if self.is_tensor_parallel:
-            message = "it is tensor-parallel: each mp_rank holds slices of the weights under their full names"
-            raise refusal(Code.UNSUPPORTED_LAYOUT, tag.path, message, _UNIVERSAL)
-        if self.model.entries.get("ds_autoep_layers") is not None:
-            raise refusal(Code.UNSUPPORTED_LAYOUT, tag.path, "its experts are fused and placed by AutoEP", _UNIVERSAL)
+        if self.is_tensor_parallel and not self.is_autotp:
+            message = "it is tensor-parallel, and does not record how the slices in each mp_rank fit together"
+            is_autotp = self.model.setting("tensor_parallel") is not None and not self.is_pipeline
+            raise refusal(Code.UNSUPPORTED_LAYOUT, tag.path, message, GATHER_IN_DEEPSPEED if is_autotp else _UNIVERSAL)
+        if self.model.has_autoep:
+            help = "DeepSpeed's ds_to_universal.py joins the experts, under AutoEP's names"
+            raise refusal(Code.UNSUPPORTED_LAYOUT, tag.path, "its experts are fused and placed by AutoEP", help)
         if is_on_nvme:
             message = "its master weights were offloaded to NVMe, and lie in offloaded_tensors without names"
-            help = "load it with DeepSpeed, then call engine.save_16bit_model"
+            help = (
+                "load it with DeepSpeed on as many GPUs, with stage3_gather_16bit_weights_on_model_save in the "
+                "config, and call engine.save_16bit_model on every rank"
+            )
             raise refusal(Code.UNSUPPORTED_LAYOUT, tag.path, message, help)
+        self.require_model_files()
+
+    def require_model_files(self) -> None:
+        """Raise unless each model-parallel rank has a model file, all of one step, and no other rank has any file."""
+        tag = self.tag
+        if self.is_autotp:
+            for mp, ranks in (*tag.models.items(), *tag.optimizers.items()):
+                if mp >= self.tensor_ranks:
+                    message = f"it is named as tensor rank {mp}, and this checkpoint has only {self.tensor_ranks}"
+                    raise refusal(Code.MIXED_SHARDS, ranks[min(ranks)].path, message, "move it away")
         if absent := self._absent_model_files():
-            raise CheckpointError(tag.missing(absent, "the names and shapes of a pipeline stage"))
+            holding = "a slice of the weights" if self.is_autotp else "the names and shapes of a pipeline stage"
+            raise CheckpointError(tag.missing(absent, holding))
         self.require_one_step()
 
     def require_one_step(self) -> None:
         """Raise unless the model files of all model-parallel ranks are from one step."""
-        step = self.model.count("global_steps")
+        step, first = self.model.count("global_steps"), self.model.file.source.name
         for other in self.models:
             if other.count("global_steps") != step:
-                message = f"it is from step {other.count('global_steps')}, and stage 0 from {step}"
+                message = f"it is from step {other.count('global_steps')}, and {first} from {step}"
                 raise refusal(Code.MIXED_SHARDS, other.file.path, message, SAME_SAVE)
 
 

@@ -1,0 +1,1 @@
+"""Layouts in which each rank saved slices of the tensors under their full names."""
