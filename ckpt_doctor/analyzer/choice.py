@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckpt_doctor.analyzer.checks.latest_file import check_latest
+from ckpt_doctor.analyzer.checks.megatron_tracker import check_tracker
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, misuse, refusal
 from ckpt_doctor.core.help import Help, command
@@ -13,6 +14,7 @@ from ckpt_doctor.core.text import listed
 from ckpt_doctor.frameworks.loaded import Loaded
 from ckpt_doctor.frameworks.loops.registry import loop_of
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.megatron import TRACKER, iterations_in, read_tracker
 from ckpt_doctor.loaders.discovery.multi_node import join_nodes
 from ckpt_doctor.loaders.discovery.registry import UNIVERSAL
 from ckpt_doctor.loaders.discovery.steps import series, step_name, subfolders_of
@@ -122,6 +124,8 @@ class _Chooser:
         tags = {child.name: each for child in subfolders for each in self._directly_in(child) if each.layout.has_tags}
         if tags:
             return self._from_tags(folder, tags, subfolders)
+        if TRACKER in folder.files and (iteration := self._tracked_iteration(folder)):
+            return iteration
         # --tag and --weights master ask for shards, which a run's final model has none of.
         if subfolders and (self._choice.tag or self._choice.weights == "master"):
             return self._among(folder, [], subfolders)
@@ -196,6 +200,21 @@ class _Chooser:
         _require_one(folder, [each.path for each in tags.values()])
         ((name, only),) = tags.items()
         return self._load(only).remarking(f"took {name}, the only universal checkpoint here")
+
+    def _tracked_iteration(self, folder: Folder) -> _Chosen | None:
+        """The iteration that Megatron would load. None if the folder has none, as in a run of verl."""
+        if problem := next(check_tracker(folder), None):
+            raise CheckpointError(problem)
+        name, iterations = read_tracker(folder), iterations_in(folder)
+        if not name or not iterations:
+            return None
+        chosen = self._in_folder(subfolders_of(folder)[name])
+        if chosen is None:
+            message = f"{TRACKER} names it, but it holds no weights"
+            raise refusal(
+                Code.MISSING_FILE, folder.join(name), message, f"give {folder.join(iterations[-1])} as the path"
+            )
+        return chosen.remarking(f"took {name}, which {TRACKER} names") if len(iterations) > 1 else chosen
 
     def _model_file(self, folder: Folder) -> _Chosen | None:
         """The weights that `from_pretrained` would open."""

@@ -10,6 +10,7 @@ from ckpt_doctor.frameworks.loops.accelerate import ACCELERATE
 from ckpt_doctor.frameworks.loops.deepspeed import DEEPSPEED
 from ckpt_doctor.frameworks.loops.lightning import LIGHTNING
 from ckpt_doctor.frameworks.loops.loop import Save, TrainingLoop
+from ckpt_doctor.frameworks.loops.megatron import MEGATRON
 from ckpt_doctor.frameworks.loops.neighbours import neighbours
 from ckpt_doctor.frameworks.loops.plain import PLAIN
 from ckpt_doctor.frameworks.loops.trainer import TRAINER
@@ -18,7 +19,7 @@ from ckpt_doctor.loaders.discovery.steps import named_step
 from ckpt_doctor.loaders.discovery.tags import LATEST, is_tag
 from ckpt_doctor.loaders.formats.file import File
 
-LOOPS = (TRAINER, ACCELERATE, LIGHTNING, DEEPSPEED, PLAIN)
+LOOPS = (TRAINER, ACCELERATE, LIGHTNING, DEEPSPEED, MEGATRON, PLAIN)
 """The first that owns a folder or a file gets it."""
 
 

@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import Finding, refusal, warning
+from ckpt_doctor.core.findings import CheckpointError, Finding, refusal, warning
 from ckpt_doctor.core.tensors.names import unwrapping
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.frameworks.translation.architecture import Architecture, find_architecture, table
-from ckpt_doctor.frameworks.translation.foreign.family import translated
+from ckpt_doctor.frameworks.translation.foreign.family import Family, translated
 from ckpt_doctor.frameworks.translation.foreign.registry import family_of
 from ckpt_doctor.frameworks.translation.steps import Config
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
@@ -60,6 +60,16 @@ def saved_model(
     else:
         _drop_copies(model, architecture, _by_live_name(architecture, model.tensors), checkpoint.path)
     return model
+
+
+def is_translatable(checkpoint: Checkpoint, family: Family, config: Config | None) -> bool:
+    """Whether `saved_model` would take all the weights of a checkpoint with foreign names. No values are read."""
+    try:
+        tensors = unwrapped(checkpoint.weights, checkpoint.path)
+        translated(tensors, family.plan(checkpoint, config), checkpoint.path, is_whole=True)
+    except CheckpointError:
+        return False
+    return True
 
 
 def unwrapped(tensors: Mapping[str, AnyTensor], path: str) -> dict[str, AnyTensor]:

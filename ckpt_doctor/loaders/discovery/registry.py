@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.megatron import has_rank_folders
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,10 +67,7 @@ def _universal_files(folder: Folder) -> dict[str, Source] | None:
 
 
 def _megatron_files(folder: Folder) -> dict[str, Source] | None:
-    for name, child in folder.folders.items():
-        if names.MEGATRON_FOLDER.fullmatch(name) and any(map(names.MEGATRON_FILE.fullmatch, child.files)):
-            return dict(_torch_files_under(folder, depth=3))
-    return None
+    return dict(_torch_files_under(folder, depth=3)) if has_rank_folders(folder) else None
 
 
 def _torch_files_under(folder: Folder, depth: int) -> Iterator[tuple[str, Source]]:
@@ -120,7 +118,7 @@ LAYOUTS = (
     HUB_SHARDS,
     Layout("llama-slices", "sliced.llama", _one_set(names.LLAMA_SLICE)),
     UNIVERSAL,
-    Layout("megatron", "unmerged", gather=_megatron_files, has_ranks=True),
+    Layout("megatron", "megatron.ranks", gather=_megatron_files, has_ranks=True),
     TRAINER_STATE,
     SINGLE_FILE,
 )

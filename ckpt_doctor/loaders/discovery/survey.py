@@ -11,7 +11,9 @@ from ckpt_doctor.core.findings import CheckpointError, Finding, os_failure, refu
 from ckpt_doctor.core.io.folders import Folder, LocalFolder
 from ckpt_doctor.core.io.sources import LocalFile, Source
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.megatron import is_bookkeeping
 from ckpt_doctor.loaders.discovery.registry import (
+    DCP,
     HUB_SHARDS,
     LAYOUTS,
     SINGLE_FILE,
@@ -50,6 +52,8 @@ class Candidate:
         """Whether it is named like an optimizer, a scheduler or the like, which lie beside the weights."""
         name = self.folders[0].name if self.layout.is_named_by_folder else next(iter(self.sources), "")
         if not self.layout.holds_weights or names.STATE_FILE.fullmatch(name):
+            return True
+        if self.layout in (SINGLE_FILE, DCP) and self.folders and is_bookkeeping(name, self.folders[0]):
             return True
         # What `convert --with-state` keeps under state/ has a tree beside it.
         return bool(self.folders) and f"{name.removesuffix('.safetensors')}.tree.json" in self.folders[0].files
@@ -135,6 +139,9 @@ def _candidate_of(file: Source, folder: Folder | None) -> Candidate:
         for candidate in _grouped(folder, siblings):
             if file.name in candidate.sources:
                 return candidate
+    is_of_a_rank = folder and names.MEGATRON_FILE.fullmatch(file.name) and names.MEGATRON_FOLDER.fullmatch(folder.name)
+    if is_of_a_rank and folder and folder.parent and (whole := _spanning_subfolders(folder.parent)):
+        return whole
     is_state = file.name.endswith(".json") and "trainer_state" in file.name
     return Candidate(
         TRAINER_STATE if is_state else SINGLE_FILE, file.path, [folder] if folder else [], {file.name: file}

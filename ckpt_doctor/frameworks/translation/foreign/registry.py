@@ -5,10 +5,11 @@ from collections.abc import Collection
 from ckpt_doctor.core.tensors.names import unwrapping
 from ckpt_doctor.frameworks.translation.foreign.decoders import CLASSES
 from ckpt_doctor.frameworks.translation.foreign.family import Family
+from ckpt_doctor.frameworks.translation.foreign.megatron import MEGATRON
 from ckpt_doctor.frameworks.translation.foreign.native_llama import NATIVE_LLAMA
 from ckpt_doctor.frameworks.translation.steps import Config
 
-FAMILIES: tuple[Family, ...] = (NATIVE_LLAMA,)
+FAMILIES: tuple[Family, ...] = (MEGATRON, NATIVE_LLAMA)
 
 
 def family_of(names: Collection[str], config: Config | None = None) -> Family | None:

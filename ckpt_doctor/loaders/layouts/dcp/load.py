@@ -18,6 +18,7 @@ from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
 from ckpt_doctor.loaders.layouts.dcp.checks import check_step_counters
 from ckpt_doctor.loaders.layouts.dcp.items import ItemReader, read_pieces
 from ckpt_doctor.loaders.layouts.dcp.metadata import read_entries
+from ckpt_doctor.loaders.layouts.megatron import torch_dist
 from ckpt_doctor.loaders.layouts.rank_checks import check_ranks
 from ckpt_doctor.loaders.layouts.state_dicts import find_step, find_weights
 from ckpt_doctor.loaders.layouts.weights import Reason
@@ -54,7 +55,11 @@ def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkp
     try:
         state = items.state(entries)
         checkpoint = replace(checkpoint, state=state, step=find_step(state), step_counters=items.step_counters(entries))
-        weights = find_weights(state, choice.key, candidate.path)
+        if torch_dist.is_torch_dist(state):
+            checkpoint = torch_dist.with_record(checkpoint, candidate.folders[0], files)
+            weights = torch_dist.model_weights(state, choice.prefix, candidate.path)
+        else:
+            weights = find_weights(state, choice.key, candidate.path)
         is_ambiguous = weights.no_weights is not None and weights.no_weights.reason is Reason.SEVERAL
         read_pieces(items.values if is_ambiguous else weights.tensors.values())
         checkpoint = checkpoint.holding(weights)

@@ -3,11 +3,11 @@
 from functools import lru_cache
 
 from ckpt_doctor.analyzer.safety.aliases import importable
-from ckpt_doctor.analyzer.safety.risk.known import libraries, python, pytorch
+from ckpt_doctor.analyzer.safety.risk.known import libraries, megatron, python, pytorch
 from ckpt_doctor.analyzer.safety.risk.known.entry import Known
 from ckpt_doctor.pickles.nodes import Global
 
-ENTRIES = (*python.ENTRIES, *pytorch.ENTRIES, *libraries.ENTRIES)
+ENTRIES = (*python.ENTRIES, *pytorch.ENTRIES, *libraries.ENTRIES, *megatron.ENTRIES)
 
 
 def known(name: Global) -> Known | None:

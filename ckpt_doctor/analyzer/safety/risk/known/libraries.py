@@ -140,15 +140,6 @@ ENTRIES = (
         """,
     ),
     Known(
-        "an enum of Megatron",
-        usage.member,
-        """
-        megatron.core.enums|megatron.model.enums|megatron.legacy.model.enums|megatron.core.transformer.enums|megatron.enums:
-            AttnBackend AttnMaskType AttnType Fp8Recipe LayerType ModelType PositionEmbeddingType
-        megatron.core.rerun_state_machine: RerunDiagnostic RerunMode RerunState
-        """,
-    ),
-    Known(
         "the training state of Megatron or fairseq",
         usage.filled,
         """
