@@ -34,15 +34,8 @@ def saved_model(
     """
     model = SavedModel(unwrapped(tensors, checkpoint.path), config)
     if family := family_of(checkpoint.weights, config):
-        translation = family.plan(checkpoint, config)
-        is_whole = len(tensors) == len(checkpoint.weights)
-        if translation.unneeded:
-            model.left_out += filter(translation.unneeded.fullmatch, model.tensors)
-            model.tensors = {name: each for name, each in model.tensors.items() if name not in model.left_out}
-        model.tensors = translated(model.tensors, translation, checkpoint.path, is_whole=is_whole)
-        model.config = config = translation.config
-        model.remarks += translation.remarks
-        model.findings += translation.findings
+        model = _from_foreign(checkpoint, model.tensors, family, config)
+        config = model.config
     if config is None or "model_type" not in config:
         return model
     architecture = find_architecture(config, model.tensors)
@@ -65,11 +58,20 @@ def saved_model(
 def is_translatable(checkpoint: Checkpoint, family: Family, config: Config | None) -> bool:
     """Whether `saved_model` would take all the weights of a checkpoint with foreign names. No values are read."""
     try:
-        tensors = unwrapped(checkpoint.weights, checkpoint.path)
-        translated(tensors, family.plan(checkpoint, config), checkpoint.path, is_whole=True)
+        _from_foreign(checkpoint, unwrapped(checkpoint.weights, checkpoint.path), family, config)
     except CheckpointError:
         return False
     return True
+
+
+def _from_foreign(
+    checkpoint: Checkpoint, tensors: Mapping[str, AnyTensor], family: Family, config: Config | None
+) -> SavedModel:
+    translation = family.plan(checkpoint, config)
+    unneeded = list(filter(translation.unneeded.fullmatch, tensors)) if translation.unneeded else []
+    needed = {name: tensor for name, tensor in tensors.items() if name not in unneeded}
+    made = translated(needed, translation, checkpoint.path, is_whole=len(tensors) == len(checkpoint.weights))
+    return SavedModel(made, translation.config, unneeded, list(translation.remarks), list(translation.findings))
 
 
 def unwrapped(tensors: Mapping[str, AnyTensor], path: str) -> dict[str, AnyTensor]:

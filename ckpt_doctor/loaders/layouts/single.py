@@ -18,10 +18,10 @@ from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
 from ckpt_doctor.loaders.layouts.dtensor.placements import sharding_class
 from ckpt_doctor.loaders.layouts.hollow import check_hollow
+from ckpt_doctor.loaders.layouts.megatron.lone import unless_one_rank
 from ckpt_doctor.loaders.layouts.sliced.llama_sizes import count_slices
 from ckpt_doctor.loaders.layouts.sliced.partial import slices_only
 from ckpt_doctor.loaders.layouts.state_dicts import find_step, find_weights
-from ckpt_doctor.loaders.layouts.unmerged import as_unmerged, sliced_kind
 
 _NAMES_A_RANK = re.compile(r"(?:rank|shard|part|(?<![a-z])[dt]p)[_-]?[0-9]", re.IGNORECASE)
 _KINDS_AND_TITLES: dict[str, tuple[str, str]] = {
@@ -48,9 +48,7 @@ def load_file(file: File, folders: list[Folder], choice: WeightChoice) -> Checkp
         checkpoint = replace(checkpoint, model_folders=folders)
     if reason := slices_only([file], file.path):
         return checkpoint.stopped_by(reason)
-    checkpoint = _noting_what_is_absent(checkpoint, file)
-    if kind := sliced_kind(source.name, folders):
-        return as_unmerged(checkpoint, kind)
+    checkpoint = unless_one_rank(_noting_what_is_absent(checkpoint, file), file)
     if source.name == "fp32.pt" and (zero := folders[0].parent if folders else None) and zero.name == "zero":
         return _as_one_master(checkpoint, zero)
     if isinstance(file.root, dict) and "module" in file.root:
