@@ -3,14 +3,23 @@
 import os
 
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import CheckpointError, Finding, note
+from ckpt_doctor.core.findings import CheckpointError, Finding, note, warning
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.text import quote
 from ckpt_doctor.frameworks.loaded import Loaded
 from ckpt_doctor.frameworks.loops.loop import Resume, TrainingLoop
 from ckpt_doctor.frameworks.loops.shortfalls import LostRandomState, missing_state, no_optimizer
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.discovery.megatron import BACKENDS, COMMON, ITERATION, is_megatron_save
+from ckpt_doctor.loaders.discovery.megatron import (
+    BACKENDS,
+    COMMON,
+    ITERATION,
+    LATEST_PROGRESS,
+    TRACKER,
+    is_megatron_save,
+    iterations_in,
+    tracker_text,
+)
 from ckpt_doctor.loaders.discovery.steps import last_number
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
@@ -33,16 +42,13 @@ def _examine(loaded: Loaded) -> Resume | None:
     has_optimizer = any(name == "optimizer" or OPTIMIZER.match(name) for name in entries)
     if not (has_optimizer or checkpoint.settings or ITERATION.fullmatch(folder.name)):
         return None  # Another trainer keeps only its model here.
-    if checkpoint.kind == "dcp":
-        lost = _check_beside_shards(folder, entries)
-    else:
-        lost = _check_optimizer_files(folder, checkpoint) if has_optimizer else []
-    chosen = (
-        [] if has_optimizer else [no_optimizer(loaded.path, "it holds no optimizer state, as with --no-save-optim")]
-    )
-    if has_optimizer:
-        chosen += _check_random_state(checkpoint, entries)
-    return Resume(step, world_size, _reads, obstacles=[*lost, *chosen], findings=lost)
+    lost = _check_beside_shards(folder, entries) if checkpoint.kind == "dcp" else []
+    if not has_optimizer:
+        chosen = no_optimizer(loaded.path, "it holds no optimizer state, as with --no-save-optim")
+        return Resume(step, world_size, _reads, obstacles=[*lost, chosen], findings=lost)
+    lost += _check_optimizer_files(folder, checkpoint)
+    obstacles = [*lost, *_check_random_state(checkpoint, entries)]
+    return Resume(step, world_size, _reads, obstacles=obstacles, findings=[*lost, *_check_untracked(folder)])
 
 
 def _reads(name: str) -> bool:
@@ -86,6 +92,17 @@ def _check_random_state(checkpoint: Checkpoint, entries: set[str]) -> list[Findi
     message = "it holds no random state, as with --no-save-rng, so a resume goes on with other random numbers"
     found = note(Code.MISSING_RESUME_STATE, checkpoint.path, message, "resume with --no-load-rng")
     return [LostRandomState(found.code, found.severity, found.path, found.message, found.help)]
+
+
+def _check_untracked(folder: Folder) -> list[Finding]:
+    """Warn, for the newest iteration, if nothing above it tells Megatron that there is one."""
+    run = folder.parent if ITERATION.fullmatch(folder.name) else None
+    if run is None or TRACKER in run.files or LATEST_PROGRESS in run.files or iterations_in(run)[-1:] != [folder.name]:
+        return []
+    message = (
+        f"it is missing, so Megatron's --load finds no checkpoint and starts afresh, though there is {folder.name}"
+    )
+    return [warning(Code.MISSING_FILE, run.join(TRACKER), message, f"write {tracker_text(folder.name)} into it")]
 
 
 def _resume_hint(path: str) -> str:

@@ -61,6 +61,11 @@ def read_tracker(folder: Folder) -> str | None:
     return text if text == "release" else ""
 
 
+def tracker_text(iteration: str) -> str:
+    """What the tracker holds to point to the folder of this name."""
+    return iteration if iteration == "release" else str(int(iteration.removeprefix("iter_")))
+
+
 def is_bookkeeping(name: str, folder: Folder) -> bool:
     """Whether a file in this folder is training state, though elsewhere a file of its name may hold weights."""
     if folder.name == _VERL_SHARDS and folder.parent is not None and folder.parent.name in ("optimizer", "extra"):
