@@ -11,6 +11,7 @@ from ckpt_doctor.core.findings import CheckpointError, Finding, error, misuse, r
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.text import listed
+from ckpt_doctor.frameworks.libraries.confirmation import confirmed
 from ckpt_doctor.frameworks.loaded import Loaded
 from ckpt_doctor.frameworks.loops.registry import loop_of
 from ckpt_doctor.loaders.discovery import names
@@ -110,7 +111,8 @@ class _Chooser:
 
     def _load(self, candidate: Candidate) -> _Chosen:
         self.met_tags |= candidate.layout.has_tags
-        return _Chosen(load_checked(candidate, self._files, self._choice), candidate)
+        checkpoint = load_checked(candidate, self._files, self._choice)
+        return _Chosen(checkpoint if self._choice.is_config_given else confirmed(checkpoint), candidate)
 
     def _in_folder(self, folder: Folder) -> _Chosen | None:
         """Shards in it come first, then its tags, then the model that `from_pretrained` opens, then the rest."""

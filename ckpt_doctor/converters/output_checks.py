@@ -41,7 +41,7 @@ def check_model(description: Description, tensors: Mapping[str, AnyTensor], path
 
 
 def check_wholeness(description: Description, checkpoint: Checkpoint) -> list[Finding]:
-    """Warn if the files cannot show that no rank is lost, nor the config. Raises if the config shows a loss."""
+    """Warn if neither the files nor `--config` show that no rank is lost. Raises if that config shows a loss."""
     finding = confirm(checkpoint, _PlannedFolder(checkpoint.path, description.files))
     if finding is not None and finding.severity is Severity.ERROR:
         raise CheckpointError(finding)

@@ -1,14 +1,8 @@
-"""Files of real second runs among those of the first, and layouts that must not pass as whole."""
+"""Files of real second runs among those of the first."""
 
 import shutil
-import sys
 
 import pytest
-
-from ckpt_doctor import CheckpointError, save_model, scan
-from tests.support.ranks import run_ranks
-from tests.support.scenarios.fsdp import as_hub_parts, hsdp, save_sharded
-from tests.support.scenarios.model_parallel import save_tensor_parallel
 
 
 def _only(folder, glob):
@@ -82,48 +76,3 @@ def test_a_missing_file_is_named(copied, assert_refused, name, glob):
     lost = _only(path, glob)
     lost.unlink()
     assert_refused(path, "missing-file", lost)
-
-
-def _save_sliced(folder, zero):
-    engine = save_tensor_parallel(folder, zero=zero)
-    with pytest.raises(CheckpointError, match="tensor, pipeline or expert parallelism"):
-        save_model(engine, folder / "by-hand")
-
-
-@pytest.mark.parametrize(("ranks", "zero"), [(2, 0), (4, 2)])
-def test_one_tensor_parallel_slice_never_passes_as_the_model(tmp_path, assert_refused, converted, ranks, zero):
-    path = tmp_path / "input"
-    run_ranks(ranks, _save_sliced, path, zero)
-    assert "tensor-parallel" in assert_refused(path, "unsupported-layout").message
-
-    for file in path.glob("*/*mp_rank_01*"):
-        file.unlink()
-    assert_refused(path, "unsupported-layout")
-    with pytest.raises(CheckpointError, match="slice"):
-        converted(shutil.copy(_only(path, "*/mp_rank_00*"), tmp_path / "renamed.pt"))
-
-
-def _to_universal(tag, output):
-    from deepspeed.checkpoint import ds_to_universal
-
-    workers = ["--num_extract_workers", "1", "--num_merge_workers", "1"]
-    sys.argv[1:] = ["--input_folder", str(tag), "--output_folder", str(output), *workers]
-    ds_to_universal.main(ds_to_universal.parse_arguments())
-
-
-@pytest.mark.parametrize("name", ["trainer-zero1-w3", "zero3-w3-fp16-skipped-step"])
-def test_a_universal_checkpoint_is_refused_by_name(saved, tmp_path, assert_refused, name):
-    output = tmp_path / "run" / "universal"
-    run_ranks(None, _to_universal, _only(saved(name)[0], "global_step*"), output)
-    for path in (output, output.parent, min(output.glob("zero/*/fp32.pt"))):
-        assert "universal" in assert_refused(path, "unsupported-layout").message
-
-
-def test_the_partial_files_of_the_hugging_face_writer_are_refused(tmp_path, assert_refused, converted):
-    path = tmp_path / "input"
-    run_ranks(4, save_sharded, path, shard=hsdp, write=as_hub_parts)
-    assert_refused(min(path.glob("*.safetensors")), "unsupported-layout")
-    codes = {finding.code for finding in scan(path).findings}
-    assert "unsupported-layout" in codes and "hollow-weights" not in codes
-    with pytest.raises(CheckpointError):
-        converted(path)

@@ -1,6 +1,6 @@
 """What the planners of `convert` start from, and the answers that they share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ckpt_doctor.analyzer.choice import choose
@@ -51,7 +51,7 @@ class Conversion:
             if self.folder is None or self.file is not None or len(paths) > 1:
                 raise misuse("--best", "it chooses among the checkpoints of one run", "give the run's folder")
             paths = [best_checkpoint(self.folder, self.files).path]
-        return choose(paths, self.files, self.options.choice)
+        return choose(paths, self.files, replace(self.options.choice, is_config_given=self.options.config is not None))
 
     @property
     def remarks(self) -> list[str]:

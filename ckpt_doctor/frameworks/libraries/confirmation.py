@@ -49,8 +49,10 @@ def confirm(checkpoint: Checkpoint, folder: Folder | None) -> Finding | None:
 
 def confirmed(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint with what the config beside it leaves of the doubt, as a fault or a warning."""
-    folder = next((folder for folder in checkpoint.model_folders if CONFIG in folder.files), None)
-    finding = confirm(checkpoint, folder) if checkpoint.unconfirmed else None
+    if checkpoint.unconfirmed is None:
+        return checkpoint
+    finding = confirm(checkpoint, next((each for each in checkpoint.model_folders if CONFIG in each.files), None))
+    checkpoint = replace(checkpoint, unconfirmed=None)
     if finding is None:
         return checkpoint
     if finding.severity is Severity.ERROR:

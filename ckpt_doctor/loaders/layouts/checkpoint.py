@@ -24,6 +24,8 @@ class WeightChoice:
     key: str | None = None
     tag: str | None = None
     weights: str = "auto"
+    is_config_given: bool = False
+    """Whether the caller has a config for them, so that the one beside them does not count."""
 
     @property
     def prefix(self) -> str:

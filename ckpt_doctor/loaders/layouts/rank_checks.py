@@ -19,7 +19,7 @@ def check_ranks(checkpoint: Checkpoint, *, repeats_ties: bool = False) -> Checkp
 
     `repeats_ties` is for a layout that writes tied weights once under each name, maybe to two files.
     """
-    misnamed = list(_check_inner_names(checkpoint))
+    misnamed = list(check_inner_names(checkpoint))
     used = {storage.source.path for storage in checkpoint.storages_of_weights()} if misnamed else set()
     faults = [finding for finding in misnamed if finding.path in used]
     if not faults:
@@ -27,7 +27,7 @@ def check_ranks(checkpoint: Checkpoint, *, repeats_ties: bool = False) -> Checkp
     return checkpoint.adding(faults=faults, findings=[finding for finding in misnamed if finding.path not in used])
 
 
-def _check_inner_names(checkpoint: Checkpoint) -> Iterator[Finding]:
+def check_inner_names(checkpoint: Checkpoint) -> Iterator[Finding]:
     """Find files that were renamed to another rank. A torch zip keeps the name that it was saved under."""
     for file in checkpoint.files:
         saved_as, named = _RANK_IN_NAME.findall(file.inner_name), _RANK_IN_NAME.findall(file.source.name)

@@ -110,10 +110,6 @@ def as_accelerate(folder, state, optimizer_state):
     dcp.save({"optimizer": optimizer_state}, checkpoint_id=folder / "optimizer_0")
 
 
-def as_hub_parts(folder, state, optimizer_state):
-    dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True))
-
-
 FSDP = {
     "dcp-fsdp1-w3": Scenario(3, save_sharded, shard=fsdp1, write=as_dcp),
     "dcp-fsdp2-w5-threads": Scenario(5, save_sharded, shard=fsdp2, write=as_dcp, thread_count=3),

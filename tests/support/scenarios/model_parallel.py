@@ -20,7 +20,6 @@ from tests.support.deepspeed_runs import (
 from tests.support.live_weights import live_weights
 from tests.support.scenarios.scenario import Scenario
 from tests.support.scenarios.zero import FP32_ACCUMULATION
-from tests.support.trainer_runs import tiny_llama
 
 
 class Mixture(nn.Module):
@@ -114,14 +113,6 @@ def save_pipeline(folder, *, stages, seed=0, steps=2, **options):
             for name, value in read(layer).items()
         }
     )
-
-
-def save_tensor_parallel(folder, *, zero):
-    model = tiny_llama(intermediate_size=12)
-    engine = start_engine(model, zero=zero, groups=None, tensor_parallel={"autotp_size": 2})
-    assert engine.module.model.layers[0].mlp.up_proj.weight.shape == (6, 8)
-    engine.save_checkpoint(folder)
-    return engine
 
 
 MODEL_PARALLEL = {

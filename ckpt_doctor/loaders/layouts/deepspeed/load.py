@@ -24,7 +24,7 @@ from ckpt_doctor.loaders.layouts.deepspeed.ranks import read_optimizers
 from ckpt_doctor.loaders.layouts.deepspeed.records import ModelStates, OptimizerStates, ZeroCheckpoint
 from ckpt_doctor.loaders.layouts.deepspeed.tag import Tag
 from ckpt_doctor.loaders.layouts.deepspeed.topology import Topology
-from ckpt_doctor.loaders.layouts.rank_checks import check_ranks
+from ckpt_doctor.loaders.layouts.rank_checks import check_inner_names, check_ranks
 from ckpt_doctor.loaders.layouts.sliced.autotp import SlicedCheckpoint, join_slices
 from ckpt_doctor.loaders.layouts.weights import NoWeights, Reason, Weights
 
@@ -41,8 +41,7 @@ def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkp
         topology.require_mergeable(is_on_nvme=any("offloaded_tensors" in each.folders for each in candidate.folders))
         checkpoint = _noting_absent_files(checkpoint, topology)
         if topology.is_autotp:
-            slices = [_with_weights(checkpoint, part, choice.weights, topology.tag) for part in topology.slices()]
-            checkpoint = join_slices(topology.models, slices)
+            checkpoint = _with_joined_weights(checkpoint, topology, choice.weights)
         else:
             checkpoint = _with_weights(checkpoint, topology, choice.weights, topology.tag)
         checkpoint = replace(checkpoint, model_folders=_named_adapter_folders(checkpoint)[:1] + parents)
@@ -105,6 +104,19 @@ def _noting_absent_files(checkpoint: ZeroCheckpoint, topology: Topology) -> Zero
     tag = topology.tag
     absent = missing_layers(tag, topology.models) if topology.is_pipeline else missing_experts(tag, topology.model)
     return checkpoint.adding(faults=[absent] if absent else [], remarks=skipped_layers(tag))
+
+
+def _with_joined_weights(checkpoint: ZeroCheckpoint, topology: Topology, wanted: str) -> ZeroCheckpoint:
+    """Merge each tensor rank by itself, then place the slices."""
+    try:
+        slices = [_with_weights(checkpoint, part, wanted, topology.tag) for part in topology.slices()]
+        return join_slices(topology.models, slices)
+    except CheckpointError as failure:
+        # Slices can be uneven, so another rank's file makes the sizes of its intact neighbours look wrong.
+        misnamed = next(check_inner_names(checkpoint), None)
+        if misnamed and failure.finding.code == Code.MIXED_SHARDS:
+            raise CheckpointError(misnamed) from None
+        raise
 
 
 def _with_weights(checkpoint: ZeroCheckpoint, topology: Topology, wanted: str, whole: Tag) -> ZeroCheckpoint:

@@ -85,6 +85,11 @@ class ModelStates:
         return isinstance(self.setting("affine_map", "params", under=UNIVERSAL_INFO), dict)
 
     @property
+    def lists_cuts(self) -> bool:
+        """Whether it has the older lists of patterns by which ds_to_universal.py joins slices."""
+        return self.setting("parameter_with_row_parallelism_patterns", under=UNIVERSAL_INFO) is not None
+
+    @property
     def has_autoep(self) -> bool:
         return self.entries.get("ds_autoep_layers") is not None
 

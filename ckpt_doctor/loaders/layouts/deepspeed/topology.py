@@ -19,7 +19,6 @@ GATHER_IN_DEEPSPEED = Help(
     "engine._consolidated_16bit_state_dict() on every rank, and torch.save rank 0's result"
 )
 """Before stage 3, `engine.save_16bit_model` would write rank 0's slices."""
-_UNIVERSAL = "join the slices with DeepSpeed's ds_to_universal.py, and convert its output"
 
 
 class Topology:
@@ -139,9 +138,8 @@ class Topology:
         """Raise unless the files that are here can be joined into one model."""
         tag = self.tag
         if self.is_tensor_parallel and not self.is_autotp:
-            message = "it is tensor-parallel, and does not record how the slices in each mp_rank fit together"
-            is_autotp = self.model.setting("tensor_parallel") is not None and not self.is_pipeline
-            raise refusal(Code.UNSUPPORTED_LAYOUT, tag.path, message, GATHER_IN_DEEPSPEED if is_autotp else _UNIVERSAL)
+            message = "it is tensor-parallel, and has no map of how the slices in each mp_rank fit together"
+            raise refusal(Code.UNSUPPORTED_LAYOUT, tag.path, message, self._way_to_join())
         if self.model.has_autoep:
             help = "DeepSpeed's ds_to_universal.py joins the experts, under AutoEP's names"
             raise refusal(Code.UNSUPPORTED_LAYOUT, tag.path, "its experts are fused and placed by AutoEP", help)
@@ -153,6 +151,14 @@ class Topology:
             )
             raise refusal(Code.UNSUPPORTED_LAYOUT, tag.path, message, help)
         self.require_model_files()
+
+    def _way_to_join(self) -> Help:
+        """ds_to_universal.py needs ZeRO's files, and a list of the cuts."""
+        if self.model.lists_cuts and self.tag.optimizers:
+            return Help("join the slices with DeepSpeed's ds_to_universal.py, and convert its output")
+        if self.model.setting("tensor_parallel") is not None:
+            return GATHER_IN_DEEPSPEED
+        return Help("only the code that cut the model knows: load it with that, gather the weights, and save them")
 
     def require_model_files(self) -> None:
         """Raise unless each model-parallel rank has a model file, all of one step, and no other rank has any file."""

@@ -11,7 +11,7 @@ from math import prod
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, corrupt, error, refusal, warning
 from ckpt_doctor.core.help import Help
-from ckpt_doctor.core.tensors.operations import crop, reshape
+from ckpt_doctor.core.tensors.operations import crop, narrow, reshape
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Shape, Tensor
 from ckpt_doctor.core.tensors.sampling import rounds_to, spread_values
 from ckpt_doctor.core.text import fold_numbers, listed
@@ -23,7 +23,7 @@ from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
 from ckpt_doctor.loaders.layouts.deepspeed.assembly import with_module_weights, with_named_masters
 from ckpt_doctor.loaders.layouts.deepspeed.load import narrowed, noting_left_out, with_held_dtypes
 from ckpt_doctor.loaders.layouts.deepspeed.module_weights import read_module_weights
-from ckpt_doctor.loaders.layouts.deepspeed.records import UNIVERSAL_INFO, ZeroCheckpoint
+from ckpt_doctor.loaders.layouts.deepspeed.records import ZeroCheckpoint
 from ckpt_doctor.loaders.layouts.deepspeed.tag import Tag
 from ckpt_doctor.loaders.layouts.deepspeed.topology import GATHER_IN_DEEPSPEED, Topology
 from ckpt_doctor.loaders.layouts.sliced.affine_map import AffineMap
@@ -33,7 +33,8 @@ from ckpt_doctor.loaders.layouts.weights import NoWeights
 _MASTER = "fp32"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _TAKE_THE_ORIGINAL = Help("convert the ZeRO checkpoint that this one was made from")
-_COPY_AGAIN = _TAKE_THE_ORIGINAL.after("copy it again")
+_COPY_AGAIN = Help(f"copy it again, or {_TAKE_THE_ORIGINAL}")
+_GATHER_THE_ORIGINAL = GATHER_IN_DEEPSPEED.after("go back to the ZeRO checkpoint")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -98,10 +99,9 @@ def _require_supported(topology: Topology) -> None:
     if topology.is_zenflow:
         message = "it has only ZenFlow's masters, which lag behind the model"
         raise refusal(Code.UNSUPPORTED_LAYOUT, path, message, _TAKE_THE_ORIGINAL)
-    lists_cuts = model.setting("parameter_with_row_parallelism_patterns", under=UNIVERSAL_INFO) is not None
-    if topology.is_tensor_parallel and not lists_cuts:
+    if topology.is_tensor_parallel and not model.lists_cuts:
         message = "it was made from tensor-parallel files that record no cuts, so all slices were joined by their rows"
-        raise refusal(Code.UNSUPPORTED_LAYOUT, path, message, GATHER_IN_DEEPSPEED.after("take the original"))
+        raise refusal(Code.UNSUPPORTED_LAYOUT, path, message, _GATHER_THE_ORIGINAL)
 
 
 def _with_weights(checkpoint: _Universal, topology: Topology, wanted: str) -> _Universal:
@@ -110,6 +110,8 @@ def _with_weights(checkpoint: _Universal, topology: Topology, wanted: str) -> _U
         return replace(checkpoint, no_weights=NoWeights.at(checkpoint.path, "it has no 16-bit copy", help))
     masters = {} if wanted == "module" else _read_masters(checkpoint, topology)
     checkpoint = replace(checkpoint, masters=masters)
+    if topology.tensor_ranks > 1 and not topology.is_autotp:
+        _require_no_repeats(masters, topology)
     if topology.is_pipeline:
         message = "it has only the trained weights of a pipeline, and tied layers only as tied_modules.<key>"
         finding = warning(Code.PARTIAL_WEIGHTS, checkpoint.path, message, _TAKE_THE_ORIGINAL)
@@ -146,6 +148,19 @@ def _read_masters(checkpoint: _Universal, topology: Topology) -> dict[str, Tenso
             whole = cut.shape
         masters[name] = _master_in(checkpoint.by_name[_path_of(name, _MASTER)], whole)
     return masters
+
+
+def _require_no_repeats(masters: Mapping[str, Tensor], topology: Topology) -> None:
+    """Raise if copies were joined as slices. Up to 0.19.2 the lists of cuts leave out what AutoTP did not touch."""
+    for group in topology.model.groups or ():
+        for name, shape in group.items():
+            master = masters.get(name)
+            if master is None or not shape or master.shape != (topology.tensor_ranks * shape[0], *shape[1:]):
+                continue
+            first, second = (narrow(master, 0, start, shape[0]) for start in (0, shape[0]))
+            if rounds_to(first, second) and not _is_constant(first):
+                message = f"ds_to_universal.py joined the tensor ranks' copies of {name} as if they were slices"
+                raise refusal(Code.UNSUPPORTED_LAYOUT, topology.tag.path, message, _GATHER_THE_ORIGINAL)
 
 
 def _master_in(file: File, shape: Shape | None) -> Tensor:

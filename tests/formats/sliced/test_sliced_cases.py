@@ -1,0 +1,161 @@
+"""The bundled tensor-parallel and partial checkpoints, as saved and with each of their files lost, cut or copied."""
+
+import itertools
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from click.testing import CliRunner
+from transformers import AutoModelForCausalLM
+
+from ckpt_doctor import CheckpointError, convert, diff, latest, repair, scan
+from ckpt_doctor.cli.main import main
+from tests.support.cases import FIXTURES, contents, hashes
+
+KINDS = {
+    "autotp-llama-zero2-tp2-dp2": "deepspeed-tensor-parallel",
+    "hf-partial-fsdp3": "hub-shards",
+    "meta-llama3-mp2": "llama-slices",
+    "titan-llama3-fsdp2-tp2": "dcp",
+    "titan0.4-llama3-fsdp2": "dcp",
+    "universal-qwen2-tp2": "universal",
+}
+DAMAGE = {"missing-file", "truncated", "corrupt", "mixed-shards", "bad-config", "not-a-checkpoint"}
+
+
+class Case:
+    def __init__(self, name, tmp_path):
+        self.folder = shutil.copytree(FIXTURES / "parallel" / name, tmp_path / name)
+        self.truth = json.loads((self.folder / "expected.json").read_text())
+        self.path, self.output = self.folder / self.truth["target"], tmp_path / "out"
+        flags = dict(zip(*[iter(self.truth.get("flags", ()))] * 2, strict=True))
+        self.options = {"to": flags.get("--to", "safetensors")}
+        if "--config" in flags:
+            self.options["config"] = self.folder / flags["--config"]
+
+    def files(self):
+        """Of a universal checkpoint's folders of one weight, which are all alike, only three."""
+        kept = re.compile(r"lm_head|embed_tokens|o_proj")
+        files = sorted(path for path in self.path.rglob("*") if path.is_file())
+        return [path for path in files if path.parent.parent.name != "zero" or kept.search(path.parent.name)]
+
+    def refusal(self):
+        """None if it converts to the live model's weights."""
+        try:
+            convert(self.path, output=self.output, **self.options)
+        except CheckpointError as failure:
+            assert not self.output.exists()
+            return failure.finding
+        found, optional = hashes(self.output), self.truth.get("optional", ())
+        shutil.rmtree(self.output)
+        assert found == {
+            name: each for name, each in self.truth["weights"].items() if name in found or name not in optional
+        }
+        return None
+
+
+@pytest.fixture(params=KINDS)
+def case(request, tmp_path):
+    return Case(request.param, tmp_path)
+
+
+def test_it_gives_the_live_models_weights(case):
+    before = contents(case.folder)
+
+    report = scan(case.path, torch="2.13", deep=True)
+
+    assert {finding.code for finding in report.findings} <= {"needs-allowlist"}
+    assert [(each.kind, each.convertible) for each in report.checkpoints] == [(KINDS[case.folder.name], True)]
+    assert case.refusal() is None
+    repair(case.path, in_place=True)
+    assert contents(case.folder) == before
+
+
+def test_show_and_diff_see_the_whole_tensors(case):
+    convert(case.path, output=case.output, to="safetensors")
+
+    assert diff(case.path, case.output).same
+    shown = CliRunner().invoke(main, ["show", str(case.path), "--stats", "--json"])
+    assert shown.exit_code == 0
+    assert json.loads(shown.stdout)["parameters"] == scan(case.path).checkpoints[0].parameters
+
+
+@pytest.mark.parametrize("name", ["meta-llama3-mp2", "titan-llama3-fsdp2-tp2", "titan0.4-llama3-fsdp2"])
+def test_the_translated_model_computes_the_live_models_logits(name, tmp_path):
+    case = Case(name, tmp_path)
+    live = json.loads((case.folder / "logits.json").read_text())
+
+    convert(case.path, output=case.output, **case.options)
+
+    model = AutoModelForCausalLM.from_pretrained(case.output, dtype=torch.float32)
+    logits = model(torch.tensor(live["input_ids"]).reshape(1, -1)).logits
+    torch.testing.assert_close(logits, torch.tensor(live["logits"]).reshape(logits.shape), rtol=0, atol=live["atol"])
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("autotp-llama-zero2-tp2-dp2", "global_step2"),
+        ("universal-qwen2-tp2", "global_step2_universal"),
+        ("titan-llama3-fsdp2-tp2", "step-20"),
+    ],
+)
+def test_latest_takes_the_save_unless_it_has_lost_a_file(name, save, tmp_path):
+    run = Case(name, tmp_path).folder / "input"
+    assert latest(run).path == str(run / save)
+
+    max(path for path in (run / save).rglob("*") if path.is_file()).unlink()
+
+    assert latest(run).path is None
+
+
+def _assert_right_or_named(case, *culprits):
+    refusal = case.refusal()
+    if refusal is None:
+        return
+    assert refusal.code in DAMAGE, refusal
+    assert any(culprit in f"{refusal.path} {refusal.message}" for culprit in culprits), refusal
+    if not refusal.path.endswith("params.json") and "params.json" not in refusal.message:
+        assert scan(case.path).errors
+
+
+def test_any_one_file_may_be_lost(case):
+    for file in case.files():
+        data = file.read_bytes()
+        file.unlink()
+        _assert_right_or_named(case, file.name, "of the last rank")
+        file.write_bytes(data)
+
+
+def test_any_one_file_may_be_cut(case):
+    for file, share in zip(case.files(), itertools.cycle([0.5, 0.99, 0])):
+        data = file.read_bytes()
+        file.write_bytes(data[: int(len(data) * share)])
+        _assert_right_or_named(case, file.name)
+        file.write_bytes(data)
+
+
+def test_any_one_file_may_be_copied_over_another(case):
+    files = case.files()
+    for file in files:
+        data = file.read_bytes()
+        # Its neighbours, and the files of its name in other folders. No weight is read from a universal moment.
+        for other in files:
+            is_alike = other.suffix == file.suffix and (other.parent == file.parent or other.name == file.name)
+            if other != file and is_alike and not file.name.startswith(("exp_avg", "step")):
+                file.write_bytes(other.read_bytes())
+                _assert_right_or_named(case, file.name, other.name)
+        file.write_bytes(data)
+
+
+def test_any_one_file_may_be_copied_under_a_further_number(case):
+    for file in case.files():
+        for number in re.finditer("[0-9]+", file.name):
+            for new in "24":
+                copy = file.with_name(f"{file.name[: number.end() - 1]}{new}{file.name[number.end() :]}")
+                if not copy.exists():
+                    shutil.copy(file, copy)
+                    _assert_right_or_named(case, copy.name)
+                    copy.unlink()
