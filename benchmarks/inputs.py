@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.long_run_inputs import long_history, many_checkpoints
+
 RANKS = 8
 Shapes = dict[str, tuple[int, ...]]
 State = dict[str, torch.Tensor]
@@ -147,6 +149,8 @@ WRITERS: dict[str, Callable[[Path], None]] = {
     "fused-moe": fused_moe,
     "20k-tensors": lambda root: small_tensors(root, 20_000),
     "200k-tensors": lambda root: small_tensors(root, 200_000),
+    "300-checkpoints": many_checkpoints,
+    "500k-entries": long_history,
     "8gb-tensor": one_huge_tensor,
     "zero3-10x": lambda root: sparse_zero3(root, llama_shapes(layers=93), RANKS),
     "zero3-70b": lambda root: sparse_zero3(root, llama_shapes(80, 8192, 28672, 128256, 1024), 512),

@@ -21,6 +21,7 @@ import sys, torch
 from safetensors.torch import save_file
 save_file(torch.load(sys.argv[1], mmap=True), sys.argv[2], {"format": "pt"})
 """
+JSON_LOAD = "import json, sys; json.load(open(sys.argv[1]))"
 TORCH_HELPER = """
 import sys, torch
 for path in sys.argv[1:]: print(torch.serialization.get_unsafe_globals_in_checkpoint(path))
@@ -134,6 +135,23 @@ class Bench:
         rows = ([name, seconds(cost), memory(cost)] for name, cost in costs.items())
         table("70 B parameters on 512 ranks, under ulimit -n 256", "command | time | peak memory", rows)
 
+    def runs(self) -> None:
+        run = self.input("300-checkpoints")
+        commands: dict[str, Command] = {name: [BIN / "ckpt-doctor", name, run] for name in ("scan", "repair")}
+        costs = compare(commands, self.out, self.rounds)
+        rows = ([name, seconds(cost), memory(cost)] for name, cost in costs.items())
+        table("A run of 300 checkpoints", "command | time | peak memory", rows)
+
+    def history(self) -> None:
+        run = self.input("500k-entries")
+        state = next(run.glob("*/trainer_state.json"))
+        commands: dict[str, Command] = {"json.load": [sys.executable, "-c", JSON_LOAD, state]}
+        commands |= {name: [BIN / "ckpt-doctor", name, run] for name in ("latest", "repair")}
+        costs = compare(commands, self.out, self.rounds)
+        peer = costs["json.load"]
+        rows = ([name, seconds(cost), ratio(cost, peer), memory(cost)] for name, cost in costs.items())
+        table("500,000 log entries", "command | time | ratio | peak memory", rows)
+
     def memory(self) -> None:
         def row(name: str) -> list[str]:
             path = self.input(name)
@@ -148,7 +166,7 @@ class Bench:
 
 
 if __name__ == "__main__":
-    sections = ("disk", "peers", "shm", "export", "small", "scan", "scale", "memory")
+    sections = ("disk", "peers", "shm", "export", "small", "scan", "scale", "runs", "history", "memory")
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rounds", type=int, default=3)

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 from ckpt_doctor.analyzer.checks.secrets import is_secret
@@ -51,11 +52,22 @@ class _Sanitizer:
             return (yield from self._object(value.items()))
         if isinstance(value, (list, tuple)):
             self._allowance.spend(len(value))
+            if self._takes_as_table(value):
+                return list(map(dict, value))
             items = []
             for item in value:
                 items.append((yield from self._member(None, item)))
             return items
         return self._scalar(None, value)
+
+    def _takes_as_table(self, rows: Sequence[Value]) -> bool:
+        """Whether the rows need no change. They are counted first, since one large row can be repeated without end."""
+        if set(map(type, rows)) != {dict} or sum(map(len, rows)) > self._allowance.left:
+            return False
+        if not _hold_finite_numbers(rows):
+            return False
+        self._allowance.spend(sum(map(len, rows)) + sum(map(len, chain.from_iterable(rows))) // 100)
+        return True
 
     def _member(self, key: Value, value: Value) -> Descent[Any]:
         if type(value) in _SCALARS and not (type(value) is str and value.endswith(")")):
@@ -103,6 +115,18 @@ class _Sanitizer:
         if tensor is None or not tensor.dtype.has_numbers or len(tensor.shape) > 32:
             return {_CLASS: type(value).__name__, "shape": list(value.shape)}
         return simplified(np.asarray(read_array(tensor)).tolist())
+
+
+def _hold_finite_numbers(rows: Sequence[dict[Value, Value]]) -> bool:
+    """Whether each row maps names to finite numbers, as in nearly every training log. It checks in bulk."""
+    if set(map(type, chain.from_iterable(rows))) != {str}:
+        return False
+    if not set(map(type, chain.from_iterable(map(dict.values, rows)))) <= {int, float}:
+        return False
+    try:
+        return all(map(math.isfinite, chain.from_iterable(map(dict.values, rows))))
+    except OverflowError:
+        return False
 
 
 def simplified(value: Value) -> Value:

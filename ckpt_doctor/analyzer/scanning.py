@@ -36,11 +36,17 @@ def scan_paths(
 ) -> Scan:
     if python is not None and not verify:
         raise misuse("--python", "it names the Python for --verify, which is not given", "add --verify")
-    release, torch_source, about_release = choose_release(torch)
+    choose_release(torch)  # A wrong flag is refused before any file is read.
     files = FileCache()
     found = examine(paths, files, deep=deep, progress=progress)
     if verify:
         found = _verified(found, python)
+    return scan_examined(found, files, trust=trust, torch=torch)
+
+
+def scan_examined(found: Examination, files: FileCache, *, trust: Sequence[str], torch: str | None) -> Scan:
+    """The rest of a scan, for a caller that has the examination already."""
+    release, torch_source, about_release = choose_release(torch)
     judge = Judge(release, trust)
     judged = [judge.judge(file) for file in found.files]
     findings = [*found.findings, *(finding for _, each in judged for finding in each)]

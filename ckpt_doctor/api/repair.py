@@ -8,7 +8,7 @@ from ckpt_doctor.analyzer.examination import examine
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.analyzer.safety.judge import Judge
 from ckpt_doctor.analyzer.safety.releases import choose_release
-from ckpt_doctor.api.scan import scan
+from ckpt_doctor.analyzer.scanning import scan_examined
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, Severity, misuse, refusal
 from ckpt_doctor.core.limits import applying
@@ -95,9 +95,12 @@ def repair(
             _report(cure, status if job.permits(cure) else "needs-allow-lossy", backups.get(cure, [])) for cure in cures
         ]
         scanned = result or job.path
-        findings = scan(scanned, torch=torch, trust=trust).findings
+        files = job.files if result is None else FileCache()
+        found = job.examination if result is None else examine([result], files)
+        patterns = [trust] if isinstance(trust, str) else trust
+        findings = scan_examined(found, files, trust=patterns, torch=torch).report.findings
         remarks = [*job.remarks, *preventions(cures)]
-        return RepairReport(SCHEMA_VERSION, job.path, result, reports, remarks, findings, resume_point(scanned))
+        return RepairReport(SCHEMA_VERSION, job.path, result, reports, remarks, findings, resume_point(scanned, files))
 
 
 def _job(

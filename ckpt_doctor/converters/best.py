@@ -45,10 +45,10 @@ def mention_best(run: Folder, taken: Checkpoint, files: FileCache) -> list[str]:
 def _recorded(folder: Folder, files: FileCache) -> _Best | None:
     """What the newest state says. The run's own state can be older than its checkpoints, after a resume."""
     saves = (TrainerFolder(each, files) for each in reversed(checkpoints_in(folder)))
-    states = [*islice((save for save in saves if save.text.fields), 1), TrainerFolder(folder, files)]
+    states = [*islice((save for save in saves if save.state.fields), 1), TrainerFolder(folder, files)]
     recording = [state for state in states if state.best_step is not None]
     if not recording:
         return None
     newest = max(recording, key=lambda state: state.step or 0)
     assert newest.best_step is not None
-    return _Best(newest.best_step, newest.best_folder(newest.text.fields["best_model_checkpoint"], newest.step))
+    return _Best(newest.best_step, newest.best_folder(newest.state.fields["best_model_checkpoint"], newest.step))

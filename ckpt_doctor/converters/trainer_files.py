@@ -14,7 +14,7 @@ from ckpt_doctor.core.values.tree import Instance
 from ckpt_doctor.loaders.discovery.names import TRAINER_STATE, TRAINING_ARGS
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, FileFormat
-from ckpt_doctor.loaders.trainer.fields import FIELDS, is_number, quoted_numbers, wrong_fields
+from ckpt_doctor.loaders.trainer.fields import FIELDS, entries_with_text, is_number, quoted_numbers, wrong_fields
 from ckpt_doctor.loaders.trainer.state import load_trainer_state
 
 
@@ -54,7 +54,7 @@ def with_plain_numbers(state: dict[str, Any]) -> dict[str, Any]:
         number = _number(name, state[name])
         if number is not None:
             plain[name] = number
-    if plain.get("log_history") and "log_history" not in wrong_fields(plain):
+    if "log_history" not in wrong_fields(plain) and entries_with_text(plain.get("log_history")):
         plain["log_history"] = [entry | _finite(quoted_numbers(entry)) for entry in plain["log_history"]]
     return plain
 

@@ -15,7 +15,6 @@ from ckpt_doctor.core.values.tree import Value, walk
 from ckpt_doctor.frameworks.loaded import Loaded
 from ckpt_doctor.frameworks.loops.shortfalls import use_another_save
 from ckpt_doctor.frameworks.trainer.folder import TrainerFolder
-from ckpt_doctor.frameworks.trainer.history import onset_of_divergence
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.optimizer_state import optimizers_in
@@ -79,7 +78,7 @@ def check_weights(checkpoint: Checkpoint, files: FileCache) -> Iterator[Finding]
     if checkpoint.model_folders:
         folder = checkpoint.model_folders[0]
         help = use_another_save(folder, "do not train on from it")
-        if onset := onset_of_divergence(TrainerFolder(folder, files).text.fields.get("log_history")):
+        if onset := TrainerFolder(folder, files).state.onset_of_divergence:
             message += f"; {onset}"
     yield error(Code.DIVERGED, checkpoint.path, message, help if help.command else _GO_BACK)
 

@@ -73,6 +73,8 @@ class RepairJob:
     """Why something is not cured."""
     pickles_to_keep: set[Pickle] = field(default_factory=set)
     """Those that a rewrite would change. Rank files share their pickle, so it is tried only once."""
+    repacked: dict[object, OutputFile | None] = field(default_factory=dict)
+    """The files written anew without their secrets, by what they were made from."""
 
     @property
     def survey(self) -> Survey:
@@ -83,7 +85,11 @@ class RepairJob:
         """The path and the folders under it. Empty if the path is a file."""
         return self.survey.folders
 
-    @property
+    @cached_property
+    def paths_with_secrets(self) -> set[str]:
+        return {finding.path for finding in self.examination.findings if finding.code == Code.SECRET}
+
+    @cached_property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.examination.findings if finding.severity is Severity.ERROR]
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, os_failure
@@ -13,7 +14,8 @@ from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.frameworks.trainer.folder import INCOMPLETE_MARK, LOSSES_HEADING, TrainerFolder, parse_version
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 from ckpt_doctor.loaders.trainer.fields import Version
-from ckpt_doctor.loaders.trainer.state import StateText, read_state_text
+from ckpt_doctor.loaders.trainer.outline import StateOutline, outline_of
+from ckpt_doctor.loaders.trainer.state import read_state_text
 
 
 def require_read(findings: Iterable[Finding]) -> None:
@@ -36,9 +38,14 @@ class StrictTrainerFolder(TrainerFolder):
     """Raises `CheckpointError` for a file that cannot be read, which a scan would report and pass over."""
 
     @cached_property
-    def text(self) -> StateText:
+    def state(self) -> StateOutline:
         source = self.folder.files.get(self.state_name)
-        return read_state_text(source) if source else StateText()
+        return outline_of(source, self.files) if source else StateOutline()
+
+    def read_fields(self) -> dict[str, Any]:
+        """The state's fields with the history, which is too large to keep for each checkpoint of a run."""
+        source = self.folder.files.get(self.state_name)
+        return read_state_text(source).fields if source else {}
 
     def root(self, name: str) -> Value:
         root = super().root(name)

@@ -12,10 +12,9 @@ from ckpt_doctor.loaders.discovery.steps import named_step
 from ckpt_doctor.loaders.formats.detection import FileCache
 
 
-def resume_point(path: str) -> str | None:
+def resume_point(path: str, files: FileCache) -> str | None:
     """The path itself if Trainer can resume from it, else the newest such checkpoint in it or beside it."""
     folder = LocalFolder(path if os.path.isdir(path) else os.path.dirname(path) or ".")
-    files = FileCache()
     runs: list[Folder] = []
     if TrainerFolder(folder, files).is_checkpoint or checkpoints_in(folder):
         runs.append(folder)

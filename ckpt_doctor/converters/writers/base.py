@@ -2,7 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,6 +55,20 @@ class SmallFile(OutputFile):
 
     def finish(self, path: Path) -> None:
         path.write_bytes(self.data)
+
+
+class DeferredFile(OutputFile):
+    """A small file whose content is made only once it is needed, so that a mere plan costs nothing."""
+
+    def __init__(self, name: str, make: Callable[[], bytes]) -> None:
+        self.name, self._make = name, cache(make)
+
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        return len(self._make())
+
+    def finish(self, path: Path) -> None:
+        path.write_bytes(self._make())
 
 
 class CopiedFile(OutputFile):

@@ -80,11 +80,11 @@ class Allowance:
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._left = limit("values")
+        self.left = limit("values")
 
     def spend(self, count: int = 1) -> None:
-        self._left -= count
-        if self._left < 0:
+        self.left -= count
+        if self.left < 0:
             raise over_limit("values", self._path, "too many values once shared references are expanded")
 
 

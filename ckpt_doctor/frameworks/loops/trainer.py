@@ -14,7 +14,6 @@ from ckpt_doctor.frameworks.loops.neighbours import lacking, names_in, neighbour
 from ckpt_doctor.frameworks.loops.shortfalls import lost_random_state, missing_state, no_optimizer, saved_ranks
 from ckpt_doctor.frameworks.trainer.checks import check_checkpoint
 from ckpt_doctor.frameworks.trainer.folder import INCOMPLETE_MARK, RNG_FILE, SCHEDULER, TrainerFolder, is_trainers
-from ckpt_doctor.frameworks.trainer.history import last_logged
 from ckpt_doctor.frameworks.trainer.steps import check_steps
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.tags import LATEST
@@ -35,7 +34,7 @@ def _examine(loaded: Loaded) -> Resume | None:
         return None
     world_size = _world_size(trainer, loaded)
     findings = list(check_checkpoint(trainer))
-    if trainer.has_optimizer and trainer.text.is_whole:
+    if trainer.has_optimizer and trainer.state.is_whole:
         findings += [*check_steps(trainer, loaded), *_check_scaler(trainer), *_check_ranks(trainer, loaded, world_size)]
     obstacles = [finding for finding in findings if _is_obstacle(finding, trainer)]
     if trainer.args.get("save_only_model") is True:
@@ -44,7 +43,6 @@ def _examine(loaded: Loaded) -> Resume | None:
     doubts = [
         each for each in (*loaded.findings, *findings) if each.code in (Code.BAD_TRAINER_STATE, Code.MIXED_SHARDS)
     ]
-    history = trainer.text.fields.get("log_history")
     return Resume(
         trainer.step,
         world_size,
@@ -52,8 +50,8 @@ def _examine(loaded: Loaded) -> Resume | None:
         obstacles,
         [finding for finding in doubts if finding.severity is Severity.WARNING],
         findings,
-        loss=last_logged(history, "loss"),
-        eval_loss=last_logged(history, "eval_loss", at=trainer.step),
+        loss=trainer.state.loss,
+        eval_loss=trainer.state.eval_loss,
         best_step=trainer.best_step,
     )
 

@@ -91,8 +91,8 @@ def _check_rest_is_there(trainer: TrainerFolder) -> Iterator[Finding]:
 
 def check_resume_fields(trainer: TrainerFolder, version: Version | None) -> Iterator[Finding]:
     """Fields that a state may lack only if the release that resumes from it does."""
-    state = trainer.text.fields
-    if not (version and trainer.text.is_whole and trainer.has_optimizer):
+    state = trainer.state.fields
+    if not (version and trainer.state.is_whole and trainer.has_optimizer):
         return
     path = trainer.folder.join(TRAINER_STATE)
     help = Help("fill it in", command("repair", trainer.folder.path))
@@ -108,7 +108,7 @@ def check_resume_fields(trainer: TrainerFolder, version: Version | None) -> Iter
 
 
 def _check_best_checkpoint(trainer: TrainerFolder) -> Iterator[Finding]:
-    recorded = trainer.text.fields.get("best_model_checkpoint")
+    recorded = trainer.state.fields.get("best_model_checkpoint")
     if not isinstance(recorded, str) or not trainer.has_optimizer:
         return
     best = trainer.best_folder(recorded, trainer.step)

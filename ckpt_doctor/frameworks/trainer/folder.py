@@ -17,7 +17,7 @@ from ckpt_doctor.loaders.discovery.tags import LATEST
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 from ckpt_doctor.loaders.trainer.fields import Version
-from ckpt_doctor.loaders.trainer.state import StateText, read_state_text, step_of
+from ckpt_doctor.loaders.trainer.outline import StateOutline, outline_of
 
 INCOMPLETE_MARK = "checkpoint-is-incomplete.txt"
 LOSSES_HEADING = b"ckpt-doctor repair --allow-lossy gave up what follows. Delete this file to accept that.\n"
@@ -101,11 +101,11 @@ class TrainerFolder:
         return False
 
     @cached_property
-    def text(self) -> StateText:
+    def state(self) -> StateOutline:
         with suppress(CheckpointError):
             if source := self.folder.files.get(self.state_name):
-                return read_state_text(source)
-        return StateText()
+                return outline_of(source, self.files)
+        return StateOutline()
 
     def root(self, name: str) -> Value:
         source = self.folder.files.get(name)
@@ -132,12 +132,12 @@ class TrainerFolder:
 
     @property
     def step(self) -> int | None:
-        return step_of(self.text, self.folder.name)
+        return self.state.step(self.folder.name)
 
     @property
     def best_step(self) -> int | None:
         """The step of the checkpoint that the state records as the best so far."""
-        recorded = self.text.fields.get("best_model_checkpoint")
+        recorded = self.state.fields.get("best_model_checkpoint")
         parts = _parts(recorded) if isinstance(recorded, str) else ()
         return named_step(parts[-1]) if parts else None
 

@@ -1,7 +1,8 @@
 """Tells a file's format from its first bytes, and loads each file once."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar, cast
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, error
@@ -15,6 +16,7 @@ from ckpt_doctor.loaders.formats.torch.legacy import MAGIC, load_pickled
 from ckpt_doctor.loaders.formats.torch.zip import PickleCache, load_zip
 
 HEAD_SIZE = 512
+T = TypeVar("T")
 _FILES_AT_ONCE = 16
 _SAFETENSORS = re.compile(rb'.{4}\0{4}\s*\{\s*["}]', re.DOTALL)
 _TORCH_MEMBER = re.compile(rb"data\.pkl|/data/|/version|/byteorder|/\.format_version|/code/")
@@ -54,6 +56,7 @@ class FileCache:
     def __init__(self) -> None:
         self.pickles: PickleCache = {}
         self._loaded: dict[str, File] = {}
+        self._derived: dict[tuple[str, object], object] = {}
 
     def load(self, source: Source) -> File:
         """A torch file of any age, a plain pickle or safetensors, by content."""
@@ -64,6 +67,12 @@ class FileCache:
             except CheckpointError as failure:
                 self._loaded[source.path] = File(source, FileFormat.UNKNOWN, [failure.finding])
         return self._loaded[source.path]
+
+    def derived(self, source: Source, derive: Callable[[Source], T]) -> T:
+        """What `derive` makes of a file that has no format here, such as a Trainer state. A failure is not kept."""
+        if (source.path, derive) not in self._derived:
+            self._derived[source.path, derive] = derive(source)
+        return cast(T, self._derived[source.path, derive])
 
     def load_all(self, sources: Iterable[Source]) -> list[File]:
         sources = list(sources)

@@ -13,7 +13,7 @@ from ckpt_doctor.loaders.discovery.survey import Candidate
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, FileFormat, size_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
-from ckpt_doctor.loaders.trainer.state import recorded_step
+from ckpt_doctor.loaders.trainer.outline import outlined_file, recorded_step
 
 
 class Loader(Protocol):
@@ -28,6 +28,8 @@ class Loader(Protocol):
 
 def load_files(candidate: Candidate, files: FileCache) -> list[File]:
     """The candidate's files, with no check across them. Empty if it turns out to be no checkpoint."""
+    if not candidate.layout.holds_weights:
+        return [outlined_file(source, files) for source in candidate.sources.values()]
     if candidate.layout.is_one_tree:
         return list(load_checkpoint(candidate, files, WeightChoice()).files)
     loaded = files.load_all(candidate.sources.values())
@@ -56,7 +58,7 @@ def load_checked(candidate: Candidate, files: FileCache, choice: WeightChoice) -
         except CheckpointError as failure:
             checkpoint = checkpoint.adding(faults=[failure.finding])
     if checkpoint.step is None and checkpoint.model_folders:
-        return replace(checkpoint, step=recorded_step(checkpoint.model_folders[0]))
+        return replace(checkpoint, step=recorded_step(checkpoint.model_folders[0], files))
     return checkpoint
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.registry import layout_of
-from ckpt_doctor.loaders.formats.file import File
+from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.flattening import is_optimizer, named_children
 
@@ -27,7 +27,7 @@ def optimizers_in(root: Value, depth: int = _DEEPEST) -> Iterator[Value]:
     if is_optimizer(root):
         yield root
         return
-    if not depth:
+    if not depth or (type(root) in (list, tuple) and set(map(type, root)) <= {int, float}):  # Such as a random state.
         return
     for name, child in named_children(root):
         if (
@@ -45,7 +45,10 @@ def has_optimizer_state(files: Iterable[File], checkpoints: Iterable[Checkpoint]
     files = list(files)
     if any(map(is_optimizer_file, files)):
         return True
-    roots = [*(checkpoint.state for checkpoint in checkpoints), *(file.root for file in files)]
+    roots = [
+        *(checkpoint.state for checkpoint in checkpoints),
+        *(file.root for file in files if file.format != FileFormat.TRAINER_STATE),
+    ]
     return any(True for root in roots for _ in optimizers_in(root))
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NamedTuple
 
 Version = tuple[int, int]
@@ -31,7 +32,7 @@ def _optional(kind: Kind) -> Kind:
 _ANY = Kind("anything", lambda _: True)
 _COUNT = Kind("a whole number", _is_count)
 _NUMBER = Kind("a number", is_number)
-_HISTORY = Kind("a list of objects", lambda value: isinstance(value, list) and all(type(e) is dict for e in value))
+_HISTORY = Kind("a list of objects", lambda value: isinstance(value, list) and set(map(type, value)) <= {dict})
 
 
 class Field(NamedTuple):
@@ -75,6 +76,13 @@ def is_of_older_release(state: dict[str, Any]) -> bool:
     if state.keys() == FIELDS.keys():
         return False
     return any(state.keys() == set(fields_in(field.since)) for field in FIELDS.values())
+
+
+def entries_with_text(history: list[dict[str, Any]] | None) -> list[dict[str, Any]]:
+    """The entries that hold a string. Most histories have none, which one pass over all values shows quickly."""
+    if not history or str not in map(type, chain.from_iterable(map(dict.values, history))):
+        return []
+    return [entry for entry in history if str in map(type, entry.values())]
 
 
 def quoted_numbers(entry: dict[str, Any]) -> dict[str, float]:

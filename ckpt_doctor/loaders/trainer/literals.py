@@ -18,6 +18,9 @@ _NON_FINITE = {"nan": nan, "inf": inf, "-inf": -inf, "infinity": inf, "-infinity
 _WRAPPER = re.compile(r"(?:torch\.)?tensor|(?:np\.|numpy\.)?(?:array|float[0-9]+|u?int[0-9]+|bool_?)")
 _CLOSING = {"{": "}", "[": "]", "(": ")"}
 _DEEPEST = 100
+_ENTRY_DEPTH = 2
+"""Where the entries of a state's history lie. In a file that was only cut short, `json` reads them much faster."""
+_JSON = json.JSONDecoder()
 
 
 class Parsed(NamedTuple):
@@ -56,6 +59,7 @@ def unwrapped(text: str) -> Any:
 class _Parser:
     def __init__(self, text: str, position: int) -> None:
         self._text, self.position = text, position
+        self._tries_json = True
 
     def _take(self, mark: str) -> bool:
         """Step over `mark` if it comes next."""
@@ -69,6 +73,12 @@ class _Parser:
         token = _TOKEN.match(self._text, self.position)
         if token is None or depth > _DEEPEST or (token["mark"] and token["mark"] not in _CLOSING):
             raise _Broken
+        if token["mark"] == "{" and depth == _ENTRY_DEPTH and self._tries_json:
+            try:
+                entry, self.position = _JSON.raw_decode(self._text, token.start("mark"))
+                return entry
+            except (ValueError, RecursionError):
+                self._tries_json = False  # Each failure counts the lines of the whole text.
         self.position = token.end()
         if number := token["number"]:
             return int(number) if number.lstrip("+-").isdigit() else float(number)

@@ -4,21 +4,24 @@ import json
 import re
 import reprlib
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, note, warning
 from ckpt_doctor.core.help import Help, command
-from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.text import counted, listed
-from ckpt_doctor.loaders.discovery.names import TRAINER_STATE
-from ckpt_doctor.loaders.discovery.steps import named_step
 from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.formats.json_files import read_small
-from ckpt_doctor.loaders.trainer.fields import FIELDS, TOKENS, quoted_numbers, unknown_fields, wrong_fields
+from ckpt_doctor.loaders.trainer.fields import (
+    FIELDS,
+    TOKENS,
+    entries_with_text,
+    quoted_numbers,
+    unknown_fields,
+    wrong_fields,
+)
 from ckpt_doctor.loaders.trainer.literals import parse_printed
 
 _COMMENT_LINE = re.compile(r"^[ \t]*(?://|#).*", re.MULTILINE)
@@ -102,8 +105,7 @@ def state_findings(text: StateText, path: str) -> Iterator[Finding]:
         message = f"it has {counted(text.non_finite, 'bare NaN or Infinity', 'bare NaN or Infinity values')}"
         help = Help("strict JSON parsers refuse NaN, though Trainer reads it; to write null in its place", repair)
         yield warning(Code.NON_STANDARD_JSON, path, message, help)
-    history = text.fields.get("log_history") or []
-    quoted = text.quoted_tensors + sum(len(quoted_numbers(entry)) for entry in history)
+    quoted = text.quoted_tensors + sum(map(len, map(quoted_numbers, entries_with_text(text.fields.get("log_history")))))
     if quoted:
         message = f'it has {counted(quoted, "string")} such as "tensor(0.99)" or "0.99" where numbers belong'
         yield warning(Code.NON_STANDARD_JSON, path, message, Help("to write the numbers", repair))
@@ -119,16 +121,3 @@ def _wrong_values(state: dict[str, Any]) -> str:
     return "; ".join(
         f"{name} is {reprlib.repr(state[name])}, not {FIELDS[name].kind.words}" for name in wrong_fields(state)
     )
-
-
-def recorded_step(folder: Folder) -> int | None:
-    """The step that the state in a folder records or, failing that, the one in the name that Trainer gave it."""
-    with suppress(CheckpointError):
-        if TRAINER_STATE in folder.files:
-            return step_of(read_state_text(folder.files[TRAINER_STATE]), folder.name)
-    return named_step(folder.name)
-
-
-def step_of(text: StateText, folder_name: str) -> int | None:
-    step = text.fields.get("global_step")
-    return step if FIELDS["global_step"].kind.accepts(step) else named_step(folder_name)

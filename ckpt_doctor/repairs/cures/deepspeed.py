@@ -165,5 +165,5 @@ def _checkpoint_to_resume(job: RepairJob, folder: Folder, planned: list[Cure]) -
 
 def _is_final(trainer: TrainerFolder) -> bool:
     """Whether a checkpoint has the weights with which the run ended."""
-    max_steps = trainer.text.fields.get("max_steps", trainer.args.get("max_steps"))
+    max_steps = trainer.state.fields.get("max_steps", trainer.args.get("max_steps"))
     return trainer.step == as_count(max_steps) and not trainer.args.get("load_best_model_at_end")

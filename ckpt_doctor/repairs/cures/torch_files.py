@@ -1,6 +1,5 @@
 """Cures for one torch file or pickle: truncated, secret, needs-allowlist and needs-rewrite."""
 
-from ckpt_doctor.analyzer.checks.secrets import check_secrets
 from ckpt_doctor.converters.writers.base import OutputFile, SmallFile
 from ckpt_doctor.converters.writers.torch.file import TorchFile
 from ckpt_doctor.converters.writers.torch.zip import TorchZip
@@ -29,13 +28,13 @@ def cure_torch_file(job: RepairJob, folder: Folder, file: File) -> Cure | None:
     """Salvage, rewrite or repack a file. Each of the three also takes out its secrets."""
     if not is_at_worst_cut(file) or file.root is None:
         return None
-    has_secret = any(check_secrets(file))
+    has_secret = file.path in job.paths_with_secrets
     if _has_lost_data(file):
         cure = _salvage(job, folder, file)
     else:
         cure = _rewrite(job, folder, file)
         if cure is None and (file.errors or has_secret):
-            cure = _repack(folder, file)
+            cure = _repack(job, folder, file)
     if cure is not None and has_secret:
         cure.notes.append(_REVOKE if job.output else f"the backup still holds the token: delete it, and {_REVOKE}")
     return cure
@@ -127,9 +126,15 @@ def _mappings_in(value: Value) -> list[dict[Value, Value]]:
     return [value] if isinstance(value, dict) else []
 
 
-def _repack(folder: Folder, file: File) -> Cure | None:
+def _repack(job: RepairJob, folder: Folder, file: File) -> Cure | None:
     """Write the same objects and storages again: in a whole zip, and without secrets."""
-    output = _repacked(_own_copy(file))
+    # Each checkpoint of a run has the same training_args.bin, which is nothing but its pickle.
+    pickle = main_pickle(file)
+    is_all_pickle = file.format == FileFormat.TORCH_ZIP and not (pickle.persistent_ids or file.errors)
+    key = pickle if is_all_pickle else file, file.source.name
+    if key not in job.repacked:
+        job.repacked[key] = _repacked(_own_copy(file))
+    output = job.repacked[key]
     if output is None:
         return None
     if file.errors:

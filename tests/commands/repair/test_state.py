@@ -334,3 +334,14 @@ def test_a_launchers_own_keys_stay_out_of_the_history(tmp_path):
     repair(folder, log=tmp_path / "trainer_log.jsonl", in_place=True)
 
     assert state_of(folder)["log_history"] == history
+
+
+def test_a_tidied_state_keeps_its_whole_history(tmp_path):
+    folder = copy_of(PLAIN, tmp_path).with_name("checkpoint-2")
+    state = state_of(folder)
+    history = [{"step": step, "loss": 1 / step} for step in range(1, 1000)] + [{"step": 1000, "loss": float("nan")}]
+    (folder / "trainer_state.json").write_text(json.dumps(state | {"log_history": history}))
+
+    repair(folder, in_place=True)
+
+    assert state_of(folder) == state | {"log_history": [*history[:-1], {"step": 1000, "loss": None}]}

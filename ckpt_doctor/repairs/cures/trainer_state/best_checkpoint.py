@@ -7,7 +7,7 @@ from typing import Any
 
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.trainer.fields import FIELDS, Version, is_number
-from ckpt_doctor.repairs.cures.trainer_state.log_steps import History
+from ckpt_doctor.loaders.trainer.history import History
 
 
 def better_than(

@@ -4,12 +4,11 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ckpt_doctor.loaders.trainer.fields import is_number
+from ckpt_doctor.loaders.trainer.history import History
 from ckpt_doctor.loaders.trainer.log import LogEntry, TrainingLog
-
-History = list[dict[str, Any]]
 
 
 @dataclass

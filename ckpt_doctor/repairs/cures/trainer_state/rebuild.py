@@ -12,9 +12,10 @@ from ckpt_doctor.frameworks.trainer.folder import TrainerFolder, checkpoints_in
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.steps import named_step
 from ckpt_doctor.loaders.trainer.fields import FIELDS, TOKENS, Version, is_number
+from ckpt_doctor.loaders.trainer.history import History, last_step
 from ckpt_doctor.loaders.trainer.log import TrainingLog
 from ckpt_doctor.repairs.cures.trainer_state.best_checkpoint import better_than
-from ckpt_doctor.repairs.cures.trainer_state.log_steps import History, KnownRun, assign_steps
+from ckpt_doctor.repairs.cures.trainer_state.log_steps import KnownRun, assign_steps
 from ckpt_doctor.repairs.cures.trainer_state.saved_step import find_step
 from ckpt_doctor.repairs.reading import StrictTrainerFolder
 
@@ -29,7 +30,9 @@ _BEST = ("best_metric", "best_model_checkpoint", "best_global_step")
 class Rebuild:
     """A state in the making. Sources are tried from the most exact to the least, and a field keeps its first value."""
 
-    def __init__(self, trainer: TrainerFolder, own: dict[str, Any], log: TrainingLog | None, version: Version) -> None:
+    def __init__(
+        self, trainer: StrictTrainerFolder, own: dict[str, Any], log: TrainingLog | None, version: Version
+    ) -> None:
         self._trainer, self._args, self._log, self._version = trainer, trainer.args, log, version
         self.state = dict(own)
         self.sources = dict.fromkeys(own, _OWN_FILE)
@@ -79,14 +82,11 @@ class Rebuild:
         self.state = {name: value for name, value in before.items() if name not in (*unrecorded, *_BEST)}
         self.state["log_history"] = history + logged
         self._counters()
-        self._best(before, _OWN_FILE, since=_last_step(history))
+        self._best(before, _OWN_FILE, since=last_step(history))
         return len(logged)
 
     def _has_gap(self, history: History) -> bool:
-        """Whether Trainer logged a line between the end of `history` and the checkpoint's step."""
-        is_logged = self._trainer.is_checkpoint and self._args.get("logging_strategy") != "no"
-        due = _last_step(history) + (self.state.get("logging_steps") or 1)
-        return is_logged and bool(due <= self.state.get("global_step", 0))
+        return has_gap(self._trainer, self.state, last_step(history))
 
     def _has_same(self, other: TrainerFolder, arguments: tuple[str, ...]) -> bool:
         """Whether another checkpoint agrees on these numeric arguments. True also if either has lost its arguments."""
@@ -95,7 +95,7 @@ class Rebuild:
         return all(_number(self._args.get(name)) == _number(other.args.get(name)) for name in arguments)
 
     @cached_property
-    def _neighbours(self) -> list[TrainerFolder]:
+    def _neighbours(self) -> list[StrictTrainerFolder]:
         """The run's other checkpoints, oldest first. Those with another seed are left from an earlier run."""
         folder = self._trainer.folder
         run = folder.parent if self._trainer.is_checkpoint else folder
@@ -106,16 +106,16 @@ class Rebuild:
         return [other for other in found if self._has_same(other, ("seed", "data_seed"))]
 
     @cached_property
-    def _earlier(self) -> TrainerFolder | None:
+    def _earlier(self) -> StrictTrainerFolder | None:
         """The newest checkpoint up to this step whose state is whole."""
         step = self.state.get("global_step", math.inf)
         before = (other for other in reversed(self._neighbours) if (named_step(other.folder.name) or 0) <= step)
-        return next((other for other in before if other.text.is_whole and (other.step or 0) <= step), None)
+        return next((other for other in before if other.state.is_whole and (other.step or 0) <= step), None)
 
     @cached_property
     def _previous(self) -> dict[str, Any]:
         """The usable fields of the earlier checkpoint's state."""
-        fields = self._earlier.text.fields if self._earlier else {}
+        fields = self._earlier.read_fields() if self._earlier else {}
         return {name: value for name, value in fields.items() if name in FIELDS and FIELDS[name].kind.accepts(value)}
 
     @property
@@ -141,7 +141,7 @@ class Rebuild:
     def _history(self) -> None:
         """Join the history from the file itself, the checkpoints before and after it, and the log."""
         step = self.state.get("global_step", math.inf)
-        if "log_history" in self.state and self._trainer.text.cut_field != "log_history":
+        if "log_history" in self.state and self._trainer.state.cut_field != "log_history":
             return
         own = self.state.pop("log_history", [])
         history: History = []
@@ -161,7 +161,7 @@ class Rebuild:
         history += logged
         self.sources.pop("log_history", None)
         self.offer("log_history", history or None, ", ".join(used))
-        last = _last_step(history)
+        last = last_step(history)
         if not self._trainer.is_checkpoint:
             self.offer("global_step", last or None, "the last step in the history")
         if self._has_gap(history):
@@ -176,7 +176,7 @@ class Rebuild:
         for other in self._neighbours:
             if (named_step(other.folder.name) or 0) <= step or not self._has_same(other, (*_LENGTH, "learning_rate")):
                 continue
-            history = other.text.fields.get("log_history")
+            history = other.read_fields().get("log_history")
             if history and FIELDS["log_history"].kind.accepts(history) and history[: len(known)] == known:
                 yield other.folder.name, history
                 return
@@ -197,7 +197,7 @@ class Rebuild:
         if placed.unplaced:
             lines = counted(len(placed.unplaced), "line")
             self.notes.append(f"{lines} of the log fit no step of this run, or several, and are left out")
-        last = _last_step(known)
+        last = last_step(known)
         at_last = [entry for entry in known if entry.get("step") == last]
         return [
             entry
@@ -259,11 +259,18 @@ class Rebuild:
         saved = {named_step(other.folder.name) for other in self._neighbours}
         if self._trainer.is_checkpoint:
             saved.add(self.state.get("global_step"))
-        history = [entry for entry in self.state.get("log_history") or [] if _last_step([entry]) > since]
+        history = [entry for entry in self.state.get("log_history") or [] if last_step([entry]) > since]
         better = better_than(start.get("best_metric"), history, self._args, saved, self._version)
         for name in _BEST:
             self.offer(name, better.get(name), "the evaluations in the history")
             self.offer(name, start.get(name), source)
+
+
+def has_gap(trainer: TrainerFolder, state: dict[str, Any], last_logged_step: int) -> bool:
+    """Whether Trainer logged a line between the end of the history and the checkpoint's step."""
+    is_logged = trainer.is_checkpoint and trainer.args.get("logging_strategy") != "no"
+    due = last_logged_step + (state.get("logging_steps") or 1)
+    return is_logged and bool(due <= state.get("global_step", 0))
 
 
 def _number(value: Any) -> Any:
@@ -276,10 +283,6 @@ def _is_same_event(logged: dict[str, Any], saved: dict[str, Any]) -> bool:
     return shared == logged.keys() or any(
         key == "loss" or key.endswith("_loss") or key.startswith("eval_") for key in shared
     )
-
-
-def _last_step(history: History) -> int:
-    return max((as_count(entry.get("step")) or 0 for entry in history), default=0)
 
 
 def _spacing(history: History) -> int | None:

@@ -34,8 +34,8 @@ def target_release(job: RepairJob, trainer: TrainerFolder) -> TargetRelease:
         return TargetRelease(job.transformers, "as asked", is_exact=True)
     if trainer.version:
         return TargetRelease(trainer.version, "from the config", is_exact=True)
-    state = trainer.text.fields if trainer.args else _state_of_the_run(trainer)
-    at_least = [FIELDS[name].since for name in {*state, *trainer.text.fields} if name in FIELDS]
+    state = trainer.state.fields if trainer.args else _state_of_the_run(trainer)
+    at_least = [FIELDS[name].since for name in {*state, *trainer.state.fields} if name in FIELDS]
     at_least += [version for name, version in _ARGUMENT_SINCE.items() if name in trainer.args]
     if "eval_strategy" in trainer.args and "evaluation_strategy" not in trainer.args:
         at_least.append((4, 51))
@@ -52,6 +52,6 @@ def target_release(job: RepairJob, trainer: TrainerFolder) -> TargetRelease:
 def _state_of_the_run(trainer: TrainerFolder) -> dict[str, Any]:
     """The folder's own state if it is whole, else a neighbour's. Under FSDP nothing else tells the release."""
     for each in (trainer, *(TrainerFolder(other, trainer.files) for other in neighbours(trainer.folder))):
-        if each.text.is_whole and "global_step" in each.text.fields:
-            return each.text.fields
+        if each.state.is_whole and "global_step" in each.state.fields:
+            return each.state.fields
     return {}

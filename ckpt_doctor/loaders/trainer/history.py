@@ -3,14 +3,20 @@
 import math
 from typing import Any
 
+from ckpt_doctor.core.values.numbers import as_count
 from ckpt_doctor.loaders.trainer.fields import is_number
 
+History = list[dict[str, Any]]
 _SIGNS = {"grad_norm": "gradient norm", "loss": "loss"}
 
 
-def last_logged(history: Any, key: str, at: int | None = None) -> float | None:
+def last_step(history: History) -> int:
+    return max((as_count(entry.get("step")) or 0 for entry in history), default=0)
+
+
+def last_logged(history: History, key: str, at: int | None = None) -> float | None:
     """The latest value of a metric or, with `at`, its value at that step. A null stands for NaN."""
-    for entry in reversed(_entries(history)):
+    for entry in reversed(history):
         if at is not None and entry.get("step") != at:
             return None
         if entry.get(key) == 0 and "grad_norm" in entry and not _is_finite(entry["grad_norm"]):
@@ -20,12 +26,12 @@ def last_logged(history: Any, key: str, at: int | None = None) -> float | None:
     return None
 
 
-def onset_of_divergence(history: Any) -> str | None:
+def onset_of_divergence(history: History) -> str | None:
     """Since when the log has shown nothing but NaN, in words. An earlier NaN is a step that fp16 skipped."""
     onsets = []
     for key, words in _SIGNS.items():
         first = None
-        for entry in reversed(_entries(history)):
+        for entry in reversed(history):
             if key not in entry:
                 continue
             if _is_finite(entry[key]):
@@ -37,10 +43,6 @@ def onset_of_divergence(history: Any) -> str | None:
         return None
     step, words = min(onsets)
     return f"the {words} has not been finite since step {step}"
-
-
-def _entries(history: Any) -> list[dict[str, Any]]:
-    return [entry for entry in history if isinstance(entry, dict)] if isinstance(history, list) else []
 
 
 def _is_finite(value: Any) -> bool:
