@@ -1,5 +1,6 @@
 """Saving a live model's weights from a hand-written training loop."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ckpt_doctor.converters.commit_order import rivals_of
 from ckpt_doctor.converters.destination import SUFFIXES
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import misuse, refusal
@@ -14,6 +16,8 @@ from ckpt_doctor.core.io.staging import staged
 from ckpt_doctor.core.tensors.dtypes import DTYPES
 from ckpt_doctor.core.tensors.names import Renaming
 from ckpt_doctor.core.text import listed
+
+logger = logging.getLogger("ckpt_doctor")
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
 
@@ -94,6 +98,8 @@ def _write(weights: Mapping[str, Any], file: Path) -> SavedModel:
             save_file(tensors, partial, metadata={"format": "pt"})
             partial.chmod(stage.folder.stat().st_mode & 0o666)  # The library makes it 0600, whatever the umask.
         stage.commit_file()
+    if rivals := rivals_of(file):
+        logger.warning("from_pretrained would prefer %s to the new %s: move that away", listed(rivals), file)
     parameters = sum(tensor.numel() for tensor in tensors.values())
     return SavedModel(str(file), len(tensors), parameters, file.stat().st_size)
 

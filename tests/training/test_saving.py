@@ -186,3 +186,12 @@ def test_a_prefix_comes_off_with_its_dot(tmp_path, prefix):
     saved = save_model(model, tmp_path / "out.safetensors", strip_prefix=prefix)
 
     assert safe_open(saved.path, "pt").keys() == ["weight"]
+
+
+def test_older_weights_that_would_win_are_named(tmp_path, caplog):
+    save_model(nn.Linear(2, 2), tmp_path)
+    assert not caplog.records
+
+    save_model(nn.Linear(2, 2), tmp_path / "pytorch_model.bin")
+
+    assert "would prefer model.safetensors" in caplog.text
