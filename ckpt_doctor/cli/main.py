@@ -18,7 +18,7 @@ from ckpt_doctor.core.findings import CheckpointError, UsageError, error
 COMMANDS = ("scan", "allowlist", "convert", "reshard", "repair", "latest", "show", "diff")
 
 atexit.register(gc.freeze)  # Python's last search for cycles takes a tenth of a short run.
-# We multiply no matrices, and numpy's thread for each core of a login node can exceed its limits.
+# We have threads of our own, and numpy's thread for each core of a login node can exceed its limits.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
