@@ -1,7 +1,6 @@
 """Everything that a checkpoint holds, without a pickle: the files under state/."""
 
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -37,8 +36,7 @@ _KEPT_FORMATS = (
     FileFormat.PICKLE,
     FileFormat.SAFETENSORS,
 )
-_FSDP_MODEL = re.compile(r"pytorch_model_fsdp(?:_.*|\.bin)?")
-_BESIDE_THE_WEIGHTS = (names.STATE_FILE, names.MODEL_FILE, names.HUB_SHARD, names.HUB_INDEX, _FSDP_MODEL)
+_BESIDE_THE_WEIGHTS = (names.STATE_FILE, names.MODEL_FILE, names.HUB_SHARD, names.HUB_INDEX, names.FSDP_MODEL)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from ckpt_doctor.loaders.discovery.tags import LATEST
 _ONLY_RANDOM_STATE = "rng_state.pth"
 _SCALER = "scaler.pt"
 _MOST_RANKS = 1 << 20
-_FSDP_MODEL = re.compile(r"pytorch_model_fsdp(?:_[0-9]+|\.bin)?")
 _NEVER_READ = re.compile(
     r"training_args\.bin|(?:generation|adapter|tokenizer|\w*processor)_config\.json|tokenizer.*|vocab.*|merges\.txt|(?:special|added)_tokens.*|chat_template.*"
 )
@@ -69,7 +68,7 @@ def _reads(trainer: TrainerFolder) -> Callable[[str], bool]:
     if trainer.tags:
         shards = {LATEST, *(tag.name for tag in trainer.tags)}
         return lambda name: name in always or name in shards or bool(RNG_FILE.fullmatch(name))
-    if any(map(_FSDP_MODEL.fullmatch, present)):
+    if any(map(names.FSDP_MODEL.fullmatch, present)):
         return lambda name: (
             not (_NEVER_READ.fullmatch(name) or names.MODEL_FILE.fullmatch(names.unsharded_name(name) or name))
         )

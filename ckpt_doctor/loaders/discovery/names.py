@@ -36,6 +36,8 @@ STATE_FILE = re.compile(
     r"|custom_checkpoint|dl_state_dict)(?:[_-].*)?(?:\.(?:pt|pth|bin|pkl))?"
 )
 """Training state that lies beside the weights, as a file or a folder."""
+FSDP_MODEL = re.compile(r"pytorch_model_fsdp(?:_.*|\.bin)?")
+"""The file or folder in which accelerate saves a model under FSDP."""
 OPTIMIZER_FILE = re.compile(r"(?:rank[0-9]+-of-[0-9]+-)?optim(?:izer)?(?:[_.-].*)?|.*optim_states\.pt")
 """The optimizer's share of the training state, as a file or a folder."""
 MODEL_TAG = re.compile(rf"pytorch_model(?:_{_N})?")

@@ -42,7 +42,7 @@ _SPARSE = "torch._utils._rebuild_sparse_tensor"
 _TENSOR_PROPERTIES = frozenset({"data", "device", "dtype", "grad", "layout", "name", "requires_grad", "shape", "T"})
 
 
-class Change(NamedTuple):
+class Alteration(NamedTuple):
     """One line of the report on a rewritten file."""
 
     text: str
@@ -50,12 +50,12 @@ class Change(NamedTuple):
     """Whether the program that loads the file can use the new value as it used the old one."""
 
 
-def make_plain(root: Value, release: Release, path: str) -> tuple[Value, list[Change]]:
+def make_plain(root: Value, release: Release, path: str) -> tuple[Value, list[Alteration]]:
     """Make a new tree, shared and cyclic as the old one is, and list its changes. Refuses a dtype the release lacks."""
     reducer = _Reducer(release, path)
     plain = reducer.rewrite(root)
     changes = [
-        Change(f"{label or 'the whole file'}: {change.text}", change.is_lossless)
+        Alteration(f"{label or 'the whole file'}: {change.text}", change.is_lossless)
         for change, places in reducer.changes.items()
         for label in fold_numbers(places)
     ]
@@ -67,7 +67,7 @@ class _Reducer(Rewriter):
 
     def __init__(self, release: Release, path: str) -> None:
         super().__init__(path)
-        self.changes: dict[Change, list[str]] = {}
+        self.changes: dict[Alteration, list[str]] = {}
         self._release = release
         self._allowance = Allowance(path)
         self._modules = Modules(path, self._allowance)
@@ -88,7 +88,7 @@ class _Reducer(Rewriter):
         return self.each(values())
 
     def _changed(self, where: str, what: str, is_lossless: bool = False) -> None:
-        self.changes.setdefault(Change(what, is_lossless), []).append(where)
+        self.changes.setdefault(Alteration(what, is_lossless), []).append(where)
 
     def visit(self, value: Value) -> Descent[Value]:
         above, key = self._place
