@@ -17,17 +17,17 @@ from ckpt_doctor.core.values.descent import collector_paused
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.contents import joined_root, whole_root, whole_state
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.discovery.registry import DCP, layout_of
+from ckpt_doctor.loaders.discovery.registry import DCP, is_universal, layout_of
 from ckpt_doctor.loaders.discovery.steps import step_name
 from ckpt_doctor.loaders.discovery.survey import Candidate
-from ckpt_doctor.loaders.discovery.tags import LATEST, is_tag
+from ckpt_doctor.loaders.discovery.tags import LATEST, LATEST_UNIVERSAL, is_tag
 from ckpt_doctor.loaders.formats.detection import HEAD_SIZE, FileCache, starts_like_a_checkpoint
 from ckpt_doctor.loaders.formats.file import File, FileFormat, size_of
 from ckpt_doctor.loaders.formats.json_files import read_small
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.saved_state.reader import FORMAT, FORMAT_VERSION, MANIFEST, STATE, TENSORS_SUFFIX, TREE_SUFFIX
 
-_CONFIG = "config.json"
+_SETTINGS = ("config.json", "params.json")
 """The output's copy names the dtype of the output's weights, which need not be the original's."""
 _KEPT_FORMATS = (
     FileFormat.TORCH_ZIP,
@@ -103,7 +103,7 @@ class _Originals:
         for name, source in _listed(folder):
             if names.DCP_FILE.fullmatch(name):
                 continue
-            if name == _CONFIG or _is_beside_the_weights(name) or _place(source) in self._own:
+            if name in _SETTINGS or _is_beside_the_weights(name) or _place(source) in self._own:
                 self._take(name, source)
             else:
                 self._take_unknown(name, source)
@@ -136,8 +136,14 @@ class _Originals:
             else:
                 self._take_unknown(f"{name}/{inner}", source)
             if is_own and layout_of(inner).has_tags:
-                self.texts[LATEST] = name  # Not a copy: the old one may name a tag that is not kept.
-        self.passed_over += [f"{name}/{inner}/" for inner in folder.folders if not names.is_ignored_folder(inner)]
+                # Not a copy: the old one may name a tag that is not kept.
+                self.texts[LATEST_UNIVERSAL if is_universal(folder) else LATEST] = name
+        for inner, child in folder.folders.items():
+            below = child.join("")
+            if any(file.path.startswith(below) for file in self._unseen.values()):  # As in a universal checkpoint.
+                self._take_subfolder(f"{name}/{inner}", child, is_own=False)
+            elif not names.is_ignored_folder(inner):
+                self.passed_over.append(f"{name}/{inner}/")
 
     def _own_dcp(self) -> Value:
         self._unseen.clear()
@@ -177,7 +183,7 @@ class _Originals:
     def _take(self, name: str, source: Source) -> None:
         """Keep a file. Raises `CheckpointError` if it is damaged."""
         self._unseen.pop(_place(source), None)
-        if name == _CONFIG or names.HUB_INDEX.fullmatch(source.name):
+        if name in _SETTINGS or names.HUB_INDEX.fullmatch(source.name):
             self.texts[name] = read_small(source).decode(errors="replace")
         elif name not in self.roots:  # Every node of a run may hold a copy.
             file = self._own.get(_place(source)) or self._files.load(source)

@@ -82,6 +82,19 @@ def test_show_and_diff_see_the_whole_tensors(case):
     assert json.loads(shown.stdout)["parameters"] == scan(case.path).checkpoints[0].parameters
 
 
+@pytest.mark.parametrize("name", ["autotp-llama-zero2-tp2-dp2", "meta-llama3-mp2", "universal-qwen2-tp2"])
+def test_the_saved_state_restores_every_file(name, tmp_path):
+    case = Case(name, tmp_path)
+    convert(case.path, output=tmp_path / "state", with_state=True)
+    names = contents(case.path).keys()
+    shutil.rmtree(case.path)
+
+    convert(tmp_path / "state", to="torch", output=case.path)
+
+    assert contents(case.path).keys() == names
+    assert case.refusal() is None
+
+
 @pytest.mark.parametrize("name", ["meta-llama3-mp2", "titan-llama3-fsdp2-tp2", "titan0.4-llama3-fsdp2"])
 def test_the_translated_model_computes_the_live_models_logits(name, tmp_path):
     case = Case(name, tmp_path)
