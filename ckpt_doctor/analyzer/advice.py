@@ -1,7 +1,6 @@
 """The commands that a scan may offer. Each is held against what was found, so that it works when it is pasted."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -10,18 +9,13 @@ from ckpt_doctor.analyzer.safety.trust import trust_flags
 from ckpt_doctor.analyzer.saves import good_saves, in_order, is_one_run
 from ckpt_doctor.analyzer.summary import is_convertible
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import CheckpointError, Finding, Severity
+from ckpt_doctor.core.findings import Finding, Severity
 from ckpt_doctor.core.help import Command, Help, command
 from ckpt_doctor.frameworks.libraries.adapters import find_adapter, is_whole_peft_model
-from ckpt_doctor.frameworks.libraries.transformers import CONFIG
 from ckpt_doctor.frameworks.needed_objects import Need, find_need
-from ckpt_doctor.frameworks.translation.foreign.registry import family_of
-from ckpt_doctor.frameworks.translation.saving import is_translatable
-from ckpt_doctor.frameworks.translation.steps import Config
 from ckpt_doctor.loaders.discovery.registry import layout_of
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import FileFormat
-from ckpt_doctor.loaders.formats.json_files import read_json_object
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.weights import Reason
 
@@ -79,17 +73,14 @@ def _export_target(checkpoint: Checkpoint, found: Examination) -> str:
     for save in found.saves:
         if checkpoint in save.loaded.checkpoints and (target := save.loop.export_target(save.loaded)):
             return target
+    # Imported here, since a scan that offers no export need not pay for the tables.
+    from ckpt_doctor.frameworks.translation.foreign.registry import family_of
+
     if family := family_of(checkpoint.weights):
-        return "hf" if is_translatable(checkpoint, family, _config_beside(checkpoint)) else "safetensors"
+        from ckpt_doctor.frameworks.translation.saving import as_foreign_model
+
+        return "hf" if as_foreign_model(checkpoint, family) else "safetensors"
     return "hf" if _is_model_of_a_library(checkpoint, found) else "safetensors"
-
-
-def _config_beside(checkpoint: Checkpoint) -> Config | None:
-    for folder in checkpoint.model_folders:
-        if CONFIG in folder.files:
-            with suppress(CheckpointError):
-                return read_json_object(folder.files[CONFIG], Code.BAD_CONFIG, "")
-    return None
 
 
 def _is_model_of_a_library(checkpoint: Checkpoint, found: Examination) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ckpt_doctor.analyzer.diff.compare import DiffReport, compare, explain_rounding
 from ckpt_doctor.analyzer.diff.distance import Tolerance
 from ckpt_doctor.analyzer.diff.pairing import pair
-from ckpt_doctor.analyzer.diff.sides import load_side
+from ckpt_doctor.analyzer.diff.sides import in_common_names, load_side
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.core.findings import misuse
 from ckpt_doctor.core.io.spool import release_spools
@@ -44,6 +44,7 @@ def diff(
     with applying(limits):
         left = load_side("A", a, WeightChoice(key_a or key, weights=weights))
         right = load_side("B", b, WeightChoice(key_b or key, weights=weights))
+        left, right = in_common_names(left, right)
         left = left.nearest_to(right)
         right = right.nearest_to(left)
         pairing = pair(left.weights, right.weights)

@@ -10,6 +10,7 @@ import signal
 from dataclasses import dataclass
 
 import torch
+from safetensors.torch import load_file
 from torch.distributed.checkpoint import FileSystemWriter, SavePlan
 from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
@@ -29,6 +30,21 @@ class Parallelism:
     layers_per_part: tuple = ()
     """For each stage of each virtual stage. Empty if one part has all layers."""
     uses_engine_names: bool = False
+
+
+def small_model(folder, model_type, **fields):
+    """A random model that is saved in `folder`, and its tensors as they were saved."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 6, "num_hidden_layers": 2, "vocab_size": 19, "head_dim": 4}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 16}
+    config = AutoConfig.for_model(model_type, **sizes | fields)
+    model = AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data = torch.randn(parameter.shape, generator=generator)
+    model.save_pretrained(folder)
+    return model, load_file(folder / "model.safetensors")
 
 
 def args_of(config, parallel, **changes):
@@ -78,12 +94,19 @@ def _layer(weights, config, number, parallel):
     """One layer as (name, expert or None, axis of the cut or None, blocks that are each cut by themselves)."""
     prefix = f"model.layers.{number}."
     own = {name.removeprefix(prefix): each for name, each in weights.items() if name.startswith(prefix)}
-    for old, new in (("block_sparse_moe", "mlp"), (".w1.", ".gate_proj."), (".w3.", ".up_proj."), (".w2.", ".down_proj.")):
+    for old, new in (
+        ("block_sparse_moe", "mlp"),
+        (".w1.", ".gate_proj."),
+        (".w3.", ".up_proj."),
+        (".w2.", ".down_proj."),
+    ):
         own = {name.replace(old, new): each for name, each in own.items()}
     is_dense, is_fused = "mlp.gate.weight" not in own, parallel.uses_engine_names
     norms = {
         "input_layernorm": "self_attention.linear_qkv.layer_norm_weight" if is_fused else "input_layernorm.weight",
-        "post_attention_layernorm": "mlp.linear_fc1.layer_norm_weight" if is_fused and is_dense else "pre_mlp_layernorm.weight",
+        "post_attention_layernorm": "mlp.linear_fc1.layer_norm_weight"
+        if is_fused and is_dense
+        else "pre_mlp_layernorm.weight",
         "self_attn.q_norm": "self_attention.q_layernorm.weight",
         "self_attn.k_norm": "self_attention.k_layernorm.weight",
         "mlp.gate": "mlp.router.weight",
@@ -187,7 +210,9 @@ def save_torch_dist(run, weights, config, parallel, extra=None, has_common_file=
     else:
         chunks.add_object("common_state/shard_0_1", [common])
     chunks.write(iteration)
-    (iteration / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist", "sharded_backend_version": 1}))
+    (iteration / "metadata.json").write_text(
+        json.dumps({"sharded_backend": "torch_dist", "sharded_backend_version": 1})
+    )
     return run
 
 
@@ -206,7 +231,9 @@ class _Chunks:
                 corner[axis or 0] += rank * part.shape[axis or 0]
                 origin = torch.Size([*(index for index, _ in stacks), *corner])
                 part = part[(None,) * len(stacks)]
-                described = TensorWriteData(ChunkStorageMetadata(origin, part.shape), TensorProperties(part.dtype), whole)
+                described = TensorWriteData(
+                    ChunkStorageMetadata(origin, part.shape), TensorProperties(part.dtype), whole
+                )
                 item = WriteItem(MetadataIndex(name, origin), WriteItemType.SHARD, tensor_data=described)
                 self._items.setdefault(first_rank + rank, []).append(item)
                 self._data[item.index] = part

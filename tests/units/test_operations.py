@@ -16,7 +16,7 @@ from ckpt_doctor.converters.writers.base import Placement
 from ckpt_doctor.converters.writers.safetensors import SafetensorsFile
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.tensors.dtypes import BFLOAT16, FLOAT32
-from ckpt_doctor.core.tensors.operations import concatenate, narrow, permute, placed, reshape, stack, zeros
+from ckpt_doctor.core.tensors.operations import concatenate, narrow, permute, placed, reshape, stack, unbind, zeros
 from ckpt_doctor.core.tensors.reading import read_array
 from ckpt_doctor.core.tensors.recipes import Box, LazyPieces, Run, Tensor
 from tests.support.conversions import assert_identical
@@ -74,7 +74,7 @@ def random_shape_of(numel, chance):
 
 
 def random_operation(tensor, values, chance):
-    name = chance.choice(["narrow", "concatenate", "permute", "reshape", "reshape", "stack"])
+    name = chance.choice(["narrow", "concatenate", "permute", "reshape", "reshape", "stack", "unbind"])
     if name == "reshape" or not tensor.shape:
         shape = random_shape_of(tensor.numel, chance)
         return reshape(tensor, shape), values.reshape(shape)
@@ -84,6 +84,9 @@ def random_operation(tensor, values, chance):
         length = chance.randint(1, size) if size and chance.random() < 0.95 else 0
         start = chance.randint(0, size - length)
         return narrow(tensor, axis, start, length), values.narrow(axis, start, length)
+    if name == "unbind":
+        index = chance.randrange(tensor.shape[axis]) if tensor.shape[axis] else None
+        return (tensor, values) if index is None else (unbind(tensor, axis)[index], values.unbind(axis)[index])
     if name == "permute":
         axes = chance.sample(range(values.dim()), values.dim())
         return permute(tensor, axes), values.permute(axes)

@@ -1,6 +1,6 @@
 """The checks of `--deep`, which read every byte: CRCs, NaN and infinity."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 from ckpt_doctor.analyzer.checks.damage import Damage
 from ckpt_doctor.analyzer.statistics import statistics
@@ -28,7 +28,8 @@ def check_deeply(loaded: Loaded, progress: Progress | None) -> list[Damage]:
     ]
     members = {file for each in joined for file in each.files if each.weights or each.faults or each.state is not None}
     trees += [(file.path, [file], file.root) for file in loaded.files if file.pickles and file not in members]
-    tensors = [(path, deep.floats_in(tree, inside, path)) for path, inside, tree in trees]
+    padded = {tensor for each in joined for tensor in each.padded}
+    tensors = [(path, deep.floats_in(tree, inside, path, padded)) for path, inside, tree in trees]
 
     deep.total = sum(storage.size for each in storages.values() for storage in each)
     deep.total += sum(tensor.nbytes for _, each in tensors for tensor in each.values())
@@ -59,7 +60,7 @@ class _Deep:
             return []
         return sorted(storages, key=lambda storage: storage.offset)
 
-    def floats_in(self, tree: object, files: Sequence[File], path: str) -> dict[str, Tensor]:
+    def floats_in(self, tree: object, files: Sequence[File], path: str, padded: Set[Tensor]) -> dict[str, Tensor]:
         try:
             found = {
                 name or "tensor": value
@@ -67,7 +68,7 @@ class _Deep:
                 if isinstance(value, Tensor) and (value.dtype.is_float or value.dtype.is_complex) and value.is_whole
             }
             aliases = find_aliases(found)
-            found = {name: tensor for name, tensor in found.items() if name not in aliases}
+            found = {name: tensor for name, tensor in found.items() if name not in aliases and tensor not in padded}
             require_proportionate(sum(tensor.nbytes for tensor in found.values()), size_of(files), path)
         except CheckpointError as failure:
             self.findings.append(failure.finding)

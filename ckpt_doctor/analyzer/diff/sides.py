@@ -12,6 +12,8 @@ from ckpt_doctor.core.tensors.names import Renaming
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.values.tree import walk
 from ckpt_doctor.frameworks.libraries.adapters import find_adapter
+from ckpt_doctor.frameworks.translation.foreign.registry import family_of
+from ckpt_doctor.frameworks.translation.saving import as_foreign_model
 from ckpt_doctor.loaders.discovery.survey import PathLike
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import size_of
@@ -42,6 +44,20 @@ class Side:
             remarks.append(f"the frozen part of the adapter is that in {adapter.frozen_source.path}")
         return replace(self, weights=tensors, remarks=remarks)
 
+    def translated_for(self, other: "Side") -> "Side":
+        """This side as `convert --to hf` would write it, if it has a trainer's own names.
+
+        So a Megatron save can be held against its export, or against a save in Megatron's other format.
+        """
+        family = family_of(self.weights)
+        if family is None or self.weights is not self.checkpoint.weights:
+            return self
+        model = as_foreign_model(self.checkpoint, family, other.checkpoint)
+        if model is None:
+            return self
+        remark = f"{family.title}'s tensors are compared as convert --to hf writes them"
+        return replace(self, weights=model.tensors, remarks=[*self.remarks, remark])
+
     def fixes(self, renaming: Renaming) -> list[str]:
         """The command that renames this side so, if that changes anything."""
         if not renaming.flags:
@@ -53,6 +69,15 @@ class Side:
             flags += ["--weights", self.choice.weights]
         flags += [*renaming.flags, "-o", f"renamed-{self.label.lower()}"]
         return [command("convert", self.checkpoint.path, *flags)]
+
+
+def in_common_names(left: Side, right: Side) -> tuple[Side, Side]:
+    """Both sides under transformers' names, if that lets more of their tensors meet."""
+    if left.weights.keys() == right.weights.keys():
+        return left, right
+    first, second = left.translated_for(right), right.translated_for(left)
+    strays = len(left.weights.keys() ^ right.weights.keys())
+    return (first, second) if len(first.weights.keys() ^ second.weights.keys()) < strays else (left, right)
 
 
 def load_side(label: str, path: PathLike, choice: WeightChoice) -> Side:

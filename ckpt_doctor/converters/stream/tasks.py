@@ -18,6 +18,7 @@ from ckpt_doctor.core.tensors.recipes import Region, Shape, Tensor, row_major
 ZIP_HEADER_ROOM = 1024
 _SMALL_WRITE = 1 << 16
 _WORTH_SENDING = 1 << 18
+_WORTH_A_REQUEST = 1 << 17
 
 
 class Copy(NamedTuple):
@@ -119,7 +120,10 @@ class Sweep(Task):
         first, last = self.stretches[0], self.stretches[-1]
         with last.storage.source.open() as opened:
             reader: Reader = opened
-            if len(self.stretches) > 1:
+            # Reading ahead saves requests and costs copies, which for large local stretches is a bad trade.
+            size = sum(stretch.stop - stretch.start for stretch in self.stretches)
+            is_worth_it = opened.source.is_remote or size < len(self.stretches) * _WORTH_A_REQUEST
+            if len(self.stretches) > 1 and is_worth_it:
                 end = min(last.storage.offset + ZIP_HEADER_ROOM + last.stop, opened.source.size)
                 if not first.start:
                     opened.expect(first.storage.offset, end - first.storage.offset)

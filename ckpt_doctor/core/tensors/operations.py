@@ -6,6 +6,7 @@ contiguous copy. Arguments that torch would reject raise `ValueError`, so check 
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from math import prod
 from operator import attrgetter, mul, sub
 from typing import Any, NamedTuple
@@ -228,6 +229,30 @@ def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
         raise ValueError("there are no tensors to stack")
     axis = _checked_axis(axis, len(tensors[0].shape) + 1)
     return concatenate([reshape(each, (*each.shape[:axis], 1, *each.shape[axis:])) for each in tensors], axis)
+
+
+def unbind(tensor: Tensor, axis: int) -> list[Tensor]:
+    """Give a tensor for each index of an axis, without that axis. Unlike `narrow` for each, it visits a piece once."""
+    axis = _checked_axis(axis, len(tensor.shape))
+
+    def without_axis(numbers: Shape) -> Shape:
+        return numbers[:axis] + numbers[axis + 1 :]
+
+    @cache
+    def by_index() -> list[list[Box]]:
+        parts: list[list[Box]] = [[] for _ in range(tensor.shape[axis])]
+        for box in boxes_of(tensor):
+            flat = box._replace(
+                shape=without_axis(box.shape), strides=without_axis(box.strides), origin=without_axis(box.origin)
+            )
+            for step in range(box.shape[axis]):
+                parts[box.origin[axis] + step].append(flat._replace(offset=box.offset + step * box.strides[axis]))
+        return parts
+
+    def part(index: int) -> Tensor:
+        return _derived([tensor], without_axis(tensor.shape), lambda: by_index()[index])
+
+    return [part(index) for index in range(tensor.shape[axis])]
 
 
 def placed(part: Tensor, origin: Shape) -> list[Box]:

@@ -1,6 +1,7 @@
 """A checkpoint's tensors as `save_pretrained` of transformers would write them, with the config that describes them."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ckpt_doctor.core.codes import Code
@@ -8,10 +9,12 @@ from ckpt_doctor.core.findings import CheckpointError, Finding, refusal, warning
 from ckpt_doctor.core.tensors.names import unwrapping
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.text import listed
+from ckpt_doctor.frameworks.libraries.transformers import CONFIG
 from ckpt_doctor.frameworks.translation.architecture import Architecture, find_architecture, table
 from ckpt_doctor.frameworks.translation.foreign.family import Family, translated
 from ckpt_doctor.frameworks.translation.foreign.registry import family_of
 from ckpt_doctor.frameworks.translation.steps import Config
+from ckpt_doctor.loaders.formats.json_files import read_json_object
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
 
@@ -55,13 +58,23 @@ def saved_model(
     return model
 
 
-def is_translatable(checkpoint: Checkpoint, family: Family, config: Config | None) -> bool:
-    """Whether `saved_model` would take all the weights of a checkpoint with foreign names. No values are read."""
-    try:
-        _from_foreign(checkpoint, unwrapped(checkpoint.weights, checkpoint.path), family, config)
-    except CheckpointError:
-        return False
-    return True
+def as_foreign_model(checkpoint: Checkpoint, family: Family, *others: Checkpoint) -> SavedModel | None:
+    """All the weights of a checkpoint with foreign names, translated. None if that would be refused.
+
+    The config is the one beside it, else one made from its own settings, else one that lies beside the `others`.
+    """
+    for config in (_config_beside(checkpoint), *filter(None, map(_config_beside, others))):
+        with suppress(CheckpointError):
+            return _from_foreign(checkpoint, unwrapped(checkpoint.weights, checkpoint.path), family, config)
+    return None
+
+
+def _config_beside(checkpoint: Checkpoint) -> Config | None:
+    for folder in checkpoint.model_folders:
+        if CONFIG in folder.files:
+            with suppress(CheckpointError):
+                return read_json_object(folder.files[CONFIG], Code.BAD_CONFIG, "")
+    return None
 
 
 def _from_foreign(

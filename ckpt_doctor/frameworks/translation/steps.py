@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckpt_doctor.core.tensors.operations import concatenate, narrow, permute, reshape, zeros
+from ckpt_doctor.core.tensors.operations import concatenate, narrow, permute, reshape, unbind, zeros
 from ckpt_doctor.core.tensors.recipes import Tensor
 
 Columns = list[list[Tensor]]
@@ -71,8 +71,7 @@ def _unstacked(tensor: Tensor, axis: int) -> list[Tensor]:
     count = _size(tensor, axis)
     if not 0 < count <= _MOST_PARTS or len(tensor.shape) < 2:
         raise ValueError(f"{list(tensor.shape)} is no stack of tensors")
-    shape = (*tensor.shape[:axis], *tensor.shape[axis + 1 :])
-    return [reshape(narrow(tensor, axis, index, 1), shape) for index in range(count)]
+    return unbind(tensor, axis)
 
 
 def _transpose(columns: Columns, context: Context, axes: Sequence[int]) -> Columns:

@@ -63,6 +63,8 @@ class Checkpoint:
     """Its trainer's own record of the architecture, such as Megatron's args. None if it has none."""
     state: Value = None
     """The whole tree that the weights were found in, for the layouts that have one."""
+    padded: Set[Tensor] = frozenset()
+    """Tensors in `state` with padding that was never initialised, so that a NaN in them proves nothing."""
     key: str = ""
     """Where in `state` the weights sit."""
     left_out: Sequence[str] = ()

@@ -110,8 +110,12 @@ def _parts_of(place: Place, file: File) -> Iterator[Part]:
 
 
 def _check_copies(checkpoint: _RankFiles) -> Iterator[Finding]:
-    """Find a file that is a copy of another rank's. Only experts that were just made of one dense MLP are all equal."""
+    """Find a file that is a copy of another rank's.
+
+    Expert ranks are rightly equal in a stage without experts, and while the experts are fresh copies of one dense MLP.
+    """
     is_trained = (checkpoint.step or 0) > 1
+    sparse_stages = {part.place.stage for part in checkpoint.parts if any(".experts." in name for name in part.tensors)}
     by_file: dict[tuple[Place, str], list[Tensor]] = {}
     for part in checkpoint.parts:
         by_file.setdefault((part.place, part.path), []).extend(each for each in part.tensors.values() if each.numel)
@@ -121,8 +125,10 @@ def _check_copies(checkpoint: _RankFiles) -> Iterator[Finding]:
         alike.setdefault(tuple((storage.size, storage.crc) for storage in storages), []).append(key)
     for first, *others in alike.values():
         for other in others:
-            differs_by_expert_rank = first[0]._replace(expert=0) == other[0]._replace(expert=0)
-            if (is_trained or not differs_by_expert_rank) and _have_equal_samples(by_file[first], by_file[other]):
+            are_replicas = first[0]._replace(expert=0) == other[0]._replace(expert=0)
+            if are_replicas and not (is_trained and first[0].stage in sparse_stages):
+                continue
+            if _have_equal_samples(by_file[first], by_file[other]):
                 message = f"it holds the same weights as {first[1]}, so one is a copy of the other"
                 yield error(Code.MIXED_SHARDS, other[1], message, SAME_SAVE)
 

@@ -34,7 +34,8 @@ def is_torch_dist(state: dict[Value, Value]) -> bool:
 
 def with_record(checkpoint: Loaded, folder: Folder, files: FileCache) -> Loaded:
     """Add what Megatron recorded of the run, and the folders with its config and tokenizer."""
-    checkpoint = replace(checkpoint, model_folders=describing_folders(folder))
+    buckets = {each for name, each in checkpoint.state.items() if isinstance(each, Tensor) and ".bucket_idx_" in name}
+    checkpoint = replace(checkpoint, model_folders=describing_folders(folder), padded=buckets)
     try:
         common = _common_state(checkpoint.state, folder, files)
     except CheckpointError as failure:

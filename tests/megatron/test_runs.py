@@ -1,0 +1,102 @@
+"""A `--save` folder with several iterations: which one is converted, and which one resumes."""
+
+import os
+import shutil
+
+import pytest
+
+from ckpt_doctor import convert, latest, scan
+from tests.support.cases import FIXTURES
+from tests.support.conversions import refusal_of
+from tests.support.program import doctor
+
+TRACKER = "latest_checkpointed_iteration.txt"
+DIST, RANKS = "torch_dist-mixtral-ep2-distributed-adam", "torch-llama-pp2-dp2-distributed-adam"
+
+
+def run_of(case, folder):
+    """Iterations 10 and 20. Both record the step 20, and then their names give the order."""
+    run = shutil.copytree(FIXTURES / "megatron" / case / "input", folder / "run")
+    shutil.copytree(run / "iter_0000020", run / "iter_0000010")
+    return run
+
+
+@pytest.mark.parametrize(("case", "world_size"), [(DIST, 2), (RANKS, 4), ("mcore-qwen2-tp2-tied", 2)])
+def test_a_whole_iteration_resumes(case, world_size):
+    [save] = scan(FIXTURES / "megatron" / case / "input").saves
+
+    assert (save.loop, save.step, save.world_size, save.resumes, save.diverged) == (
+        "megatron",
+        20,
+        world_size,
+        True,
+        False,
+    )
+
+
+@pytest.mark.parametrize("case", ["mcore-llama-tp2-pp2", "megatron-mixtral-tp2-ep2"])
+def test_an_iteration_without_an_optimizer_is_a_model_only(case):
+    report = scan(FIXTURES / "megatron" / case / "input")
+
+    assert [save.resumes for save in report.saves] == [False]
+    assert report.errors == []
+
+
+@pytest.mark.parametrize(
+    ("case", "lost"),
+    [
+        (DIST, "metadata.json"),
+        (DIST, "common.pt"),
+        (DIST, ".metadata"),
+        (DIST, "__1_0.distcp"),
+        (RANKS, "mp_rank_00_001/distrib_optim.pt"),
+        (RANKS, "mp_rank_00_001/model_optim_rng.pt"),
+    ],
+)
+@pytest.mark.parametrize("harm", [os.unlink, lambda file: os.truncate(file, 20)], ids=["lost", "cut"])
+def test_latest_passes_over_an_iteration_that_lacks_a_file(case, lost, harm, tmp_path):
+    run = run_of(case, tmp_path)
+    harm(run / "iter_0000020" / lost)
+
+    found = latest(run)
+
+    assert found.path == str(run / "iter_0000010")
+    assert lost.rpartition("/")[2] in found.skipped[0].reason
+
+
+def test_a_scan_tells_how_to_load_the_last_good_iteration(tmp_path):
+    run = run_of(DIST, tmp_path)
+    (run / "iter_0000030").mkdir()
+
+    assert "--load run --ckpt-step 20" in doctor("scan", "run", cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "chosen"), [("10\r\n", "iter_0000010"), ("release", "release"), (None, "iter_0000020")]
+)
+def test_convert_takes_the_iteration_that_megatron_would_load(text, chosen, tmp_path):
+    run = run_of(DIST, tmp_path)
+    (run / TRACKER).unlink()
+    if text:
+        shutil.copytree(run / "iter_0000020", run / "release")
+        (run / TRACKER).write_text(text)
+
+    assert convert(run, to="hf", output=tmp_path / "out").source == str(run / chosen)
+    assert [finding.code for finding in scan(run).findings if TRACKER in finding.path] == ["missing-file"] * (not text)
+
+
+@pytest.mark.parametrize("text", ["30", ""])
+def test_a_tracker_that_leads_nowhere_is_named(text, tmp_path):
+    run = run_of(RANKS, tmp_path)
+    (run / TRACKER).write_text(text)
+
+    finding = refusal_of(run)
+
+    assert finding.path.endswith(TRACKER)
+    assert str(run / "iter_0000020") in finding.help
+    assert finding in scan(run).errors
+
+
+@pytest.mark.parametrize(("case", "target"), [(DIST, "hf"), (RANKS, "hf"), ("mcore-qwen3-pp2-no-args", "safetensors")])
+def test_a_scan_offers_the_export_that_works(case, target):
+    assert f"convert input --to {target}" in doctor("scan", "input", cwd=FIXTURES / "megatron" / case).stdout
