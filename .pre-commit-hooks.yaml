@@ -6,8 +6,8 @@
   files: |
     (?xi)
     (
-      \.(pt|pth|pt2|ptl|th|ckpt|safetensors|pkl|pickle|joblib|npy|npz|zip|tar|tgz|nemo|mar)
+      \.(pt|pth|pt2|ptl|th|ckpt|safetensors|pkl|pickle|dill|joblib|npy|npz|zip|tar|tgz|tbz2|txz|nemo|mar|keras)
       | (^|/)([^/]*pytorch_model[^/]*|adapter_model|training_args|optimizer|scheduler)\.bin
     )
-    (\.(gz|bz2|xz|z))?$
+    (\.(gz|bz2|xz|lzma|z|zlib))?$
   require_serial: true

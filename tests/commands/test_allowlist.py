@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from transformers.trainer_utils import IntervalStrategy
+from transformers.training_args import OptimizerNames
 
 from ckpt_doctor import CheckpointError, allowlist
 from ckpt_doctor.analyzer.safety.allowlist.code import _SUCCESSORS
@@ -279,3 +280,29 @@ def test_verify_refuses_wildcard_trust_and_a_python_that_is_none(tmp_path):
     assert refused.value.finding.code == "wildcard-trust"
     with pytest.raises(CheckpointError, match="cannot be run"):
         allowlist(path, torch="2.13", trust=NET, verify=True, python=tmp_path / "absent")
+
+
+@pytest.mark.parametrize("release", ["2.5", "2.13"])
+def test_a_member_that_its_enum_has_lost_loads_as_its_value(tmp_path, release):
+    path = saved([Calls(OptimizerNames, "adamw_hf"), Calls(OptimizerNames, "sgd")], tmp_path / "training_args.bin")
+
+    result = allowlist(path, torch=release)
+    removed, kept = real_torch.load_after(result.code, path)
+
+    assert result.complete
+    assert (type(removed), removed) == (str, "adamw_hf")
+    assert kept is OptimizerNames.SGD
+    with pytest.raises(ValueError, match="adamw_hf"):
+        OptimizerNames("adamw_hf")
+
+
+def test_a_lost_member_that_is_pickled_by_name_loads_as_its_name(tmp_path):
+    path = saved([Calls(getattr, OptimizerNames, name) for name in ("ADAMW_HF", "SGD")], tmp_path / "in.bin")
+
+    assert real_torch.load_after(allowlist(path, torch="2.13").code, path) == ["ADAMW_HF", OptimizerNames.SGD]
+
+
+def test_an_enum_that_the_file_also_keeps_as_a_class_stays_that_class(tmp_path):
+    path = saved([OptimizerNames, Calls(OptimizerNames, "sgd")], tmp_path / "in.bin")
+
+    assert real_torch.load_after(allowlist(path, torch="2.13").code, path) == [OptimizerNames, OptimizerNames.SGD]

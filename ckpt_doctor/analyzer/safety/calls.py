@@ -4,17 +4,20 @@ import re
 from functools import lru_cache
 
 from ckpt_doctor.analyzer.safety.aliases import as_torch_spells, importable
-from ckpt_doctor.pickles.nodes import Call, Global, Node, PersistentId, Pickle
+from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Pickle
 
 GETATTR = Global("builtins", "getattr")
 OBJECT = Global("builtins", "object")
 TENSOR = Global("torch", "Tensor")
 ORDERED_DICT = Global("collections", "OrderedDict")
 NUMPY_ARRAY = Global("numpy.core.multiarray", "_reconstruct")
+NDARRAY = Global("numpy", "ndarray")
+PARTIAL = Global("functools", "partial")
 LOAD_FROM_BYTES = Global("torch.storage", "_load_from_bytes")
 FROM_TYPE = frozenset(Global("torch._tensor", name) for name in ("_rebuild_from_type", "_rebuild_from_type_v2"))
 _LONGEST_ATTRIBUTE = 200
 _DEEPEST_NESTING = 8
+_MOST_ARGUMENTS = 300
 
 _DTYPE_CLASS_BY_CODE = (
     {f"i{size}": f"Int{size * 8}" for size in (1, 2, 4, 8)}
@@ -40,6 +43,7 @@ _RETURN_THEIR_FIRST_ARGUMENT = {
     "numpy.ma.core._mareconstruct",
     "numpy.random._pickle.__bit_generator_ctor",
     "numpy.random.bit_generator.__pyx_unpickle_SeedSequence",
+    *(f"sklearn.{home}.newObj" for home in ("metrics._dist_metrics", "neighbors._ball_tree", "neighbors._kd_tree")),
 }
 _LOWER_CASE_CLASSES = {
     *("builtins.dict", "builtins.list", "builtins.set", "builtins.frozenset", "builtins.object", "array.array"),
@@ -77,8 +81,35 @@ def attribute_lookup(node: Node) -> tuple[Node, str] | None:
     return None
 
 
+def through_partial(call: Call) -> Call | None:
+    """The call that calling a `functools.partial` comes to. None if it calls something else, or an odd partial.
+
+    Below protocol 4, Python pickles a class whose `__new__` takes keywords as `partial(cls.__new__, cls, ...)()`.
+    """
+    partial = call.callee
+    if type(partial) is not Call or named(partial.callee) != PARTIAL or call.opcode != "REDUCE":
+        return None
+    match partial.args, partial.states, call.args:
+        case (first,), [(function, tuple(given), Mapping() | None as keywords, None)], tuple(further):
+            args = (given or further)[:_MOST_ARGUMENTS]
+        case _:
+            return None
+    # The call may come before the partial gets its state, and must then be no other call than the one that we judge.
+    if first is not function or (given and further) or (type(function) is Call and function.is_filled):
+        return None
+    has_keywords = keywords is not None and bool(keywords.entries)
+    owner, attribute = attribute_lookup(function) or (None, "")
+    if attribute == "__new__" and args and type(owner) is Global and named(owner) in (OBJECT, named(args[0])):
+        direct = Call("NEWOBJ_EX" if has_keywords else "NEWOBJ", args[0], args[1:], keywords)
+    else:
+        direct = Call("REDUCE_EX" if has_keywords else "REDUCE", function, args, keywords)  # No usage has keywords.
+    direct.states, direct.entries, direct.elements = call.states, call.entries, call.elements
+    return direct if named(direct.callee) is not None else None
+
+
 def result_class(call: Call) -> Global | None:
     """The class of what a call returns, or None where only running the callee would tell."""
+    call = through_partial(call) or call
     callee = named(call.callee)
     if callee is None or call.opcode != "REDUCE":
         return callee

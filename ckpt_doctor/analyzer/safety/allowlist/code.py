@@ -22,7 +22,7 @@ _KEEP_THEIR_NAMES = (
 _VARY_BY_ENVIRONMENT = ("numpy.core.", "numpy._core.", "pathlib.")
 _RESERVED = {
     *dir(builtins),
-    *("torch", "numpy", "checkpoint", "stand_in", "registered_as"),
+    *("torch", "numpy", "checkpoint", "stand_in", "registered_as", "lenient"),
     *("narrow_getattr", "owner", "name", "kind", "attribute"),
 }
 # Names that old files have and today's packages lack, each with what took its place.
@@ -75,6 +75,19 @@ def registered_as(function, name):
     wrapper.__qualname__ = wrapper.__name__
     return wrapper
 '''
+_LENIENT = '''
+def lenient(enum):
+    """Look up a member by its value. One that the library has since removed loads as that value."""
+
+    def look_up(value):
+        try:
+            return enum(value)
+        except ValueError:
+            return value
+
+    look_up.__module__, look_up.__name__, look_up.__qualname__ = enum.__module__, enum.__name__, enum.__qualname__
+    return look_up
+'''
 _NARROW_GETATTR = '''
 def narrow_getattr(owner, name):
     """The real getattr would let a file reach any object. This one fetches only what these files do."""
@@ -82,6 +95,8 @@ def narrow_getattr(owner, name):
 {pairs}
     ]:
         if (owner is kind or type(owner) is kind) and name == attribute:
+            if hasattr(kind, "_member_map_"):  # An enum's member that has since been removed loads as its name.
+                return getattr(owner, attribute, attribute)
             return getattr(owner, attribute)
     raise AttributeError(f"{{name!r}} of {{owner!r}} is not allowlisted")
 '''
@@ -136,6 +151,8 @@ class _Module:
         """The line of the allowlist for one name."""
         entry = None if name in self._entries.stand_ins else known(name)
         value = "narrow_getattr" if name == GETATTR else self._value(name)
+        if name in self._entries.lenient:
+            value = f"lenient({value})"
         remark = f"  # {entry.about}" if entry else ""
         keeps_its_name = entry and name.module.startswith(_KEEP_THEIR_NAMES) and str(name) not in _SUCCESSORS
         if self._release.has_named_entries and not (keeps_its_name or name in self._entries.stand_ins):
@@ -156,6 +173,7 @@ class _Module:
                 self._assignments.append(f"{self._value(lookup.owner)}.{lookup.attribute} = {value}")
         parts = (
             _STAND_IN if self._entries.stand_ins else "",
+            _LENIENT if self._entries.lenient else "",
             _REGISTERED_AS if self._needs_wrapper else "",
             _NARROW_GETATTR.format(pairs="\n".join(pairs)) if pairs else "",
             "\n".join(self._assignments),

@@ -8,8 +8,9 @@ from ckpt_doctor.analyzer.safety.aliases import comes_with_torch
 from ckpt_doctor.analyzer.safety.calls import GETATTR, LOAD_FROM_BYTES, outermost
 from ckpt_doctor.analyzer.safety.judge import Judge, PickleFacts, rewrite_help
 from ckpt_doctor.analyzer.safety.releases import Release
-from ckpt_doctor.analyzer.safety.risk.assessment import Lookup, Risk
+from ckpt_doctor.analyzer.safety.risk.assessment import Assessment, Lookup, Risk
 from ckpt_doctor.analyzer.safety.risk.known import known
+from ckpt_doctor.analyzer.safety.risk.known.arguments import is_generated
 from ckpt_doctor.analyzer.safety.verdict.rules import LOADS, NEEDS_ALLOWLIST
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, error
@@ -30,6 +31,8 @@ class Entries:
     """Each with the source text of its base class."""
     lookups: set[Lookup] = field(default_factory=set)
     """All that the narrowed getattr may fetch."""
+    lenient: set[Global] = field(default_factory=set)
+    """The imported enums that give the plain value of a member that their library has since removed."""
     untrusted: set[Global] = field(default_factory=set)
     refused: dict[Global, str] = field(default_factory=dict)
     """Never emitted, each with the reason."""
@@ -52,6 +55,8 @@ def choose_entries(files: list[File], judge: Judge, *, stand_ins: bool) -> Entri
         users = [facts for facts, needs in needs_by_facts.items() if name in needs]
         is_stranger = str(outermost(name)) in untrusted and not known(name)
         may_stand_in = stand_ins and (is_stranger or not comes_with_torch(name))
+        if is_generated(name) and str(name) not in untrusted:
+            may_stand_in = True
         if str(name) in dangerous or name == LOAD_FROM_BYTES:
             entries.refused[name] = "dangerous"
         elif not _is_identifier(name):
@@ -64,7 +69,15 @@ def choose_entries(files: list[File], judge: Judge, *, stand_ins: bool) -> Entri
             entries.untrusted.add(name)
         else:
             entries.imported.add(name)
+    entries.lenient = entries.imported & _changeable_enums([facts.assessment for facts in needs_by_facts])
     return entries
+
+
+def _changeable_enums(assessments: list[Assessment]) -> set[Global]:
+    """The enums of libraries that the files only call with a string, so that a function can take their place."""
+    called = {name for each in assessments for name in each.text_enums if not comes_with_torch(name)}
+    kept = {name for each in assessments for name in each.loose}
+    return called - kept - {lookup.owner for each in assessments for lookup in each.lookups}
 
 
 def _risky_names(files: list[File], judge: Judge) -> tuple[set[str], set[str]]:

@@ -16,6 +16,7 @@ from ckpt_doctor.analyzer.safety.calls import (
     named,
     outermost,
     result_class,
+    through_partial,
     unusual_calls,
 )
 from ckpt_doctor.analyzer.safety.releases import Release
@@ -86,6 +87,10 @@ class Assessment:
         """What torch or numpy computes with, so that no stand-in will do: an array's class, a tensor's maker."""
         self.bases: dict[Global, str] = {}
         """The built-in class that a class derives from, which protocols 0 and 1 spell out."""
+        self.text_enums: set[Global] = set()
+        """The known enums whose members are looked up by a string."""
+        self.loose: set[Global] = set()
+        """What is kept or passed on as a value, and not only called."""
         self._release, self._is_nested = release, is_nested
         self._carried: set[tuple[int, bool]] = set()
         for pickle in pickles:
@@ -96,8 +101,7 @@ class Assessment:
         for name in names:
             self._use(name).implicit = False
         unusual = unusual_calls(pickle)
-        for call in unusual:
-            self._judge_call(call)
+        self._judge_calls(unusual)
         for tampering in pickle.tamperings:
             if (target := named(tampering.target)) is not None:
                 self._blame(target, Risk.DANGEROUS, "the file changes the class or function itself")
@@ -114,6 +118,15 @@ class Assessment:
         use = self._use(name)
         if risk > use.risk:
             use.risk, use.reason = risk, reason
+
+    def _judge_calls(self, calls: list[Call]) -> None:
+        """Judge a call of a partial as one of what it wraps. A `__new__` that it fetches to do so is part of that."""
+        direct = {call: through_partial(call) for call in calls}
+        creations = (call for call, inner in direct.items() if inner and inner.opcode.startswith("NEWOBJ"))
+        constructors = {id(call.callee.states[0][0]) for call in creations}
+        for call in calls:
+            if id(call) not in constructors:
+                self._judge_call(direct[call] or call)
 
     def _judge_call(self, call: Call) -> None:
         callee = self._judge_callee(call)
@@ -153,6 +166,8 @@ class Assessment:
                 self._blame(callee, Risk.DANGEROUS, f"called as the file does, it {entry.call_does}")
             else:
                 self._blame(callee, Risk.UNKNOWN, "it is not used as it is normally pickled")
+        elif entry.usage is usage.member and isinstance(call.args[0], str):
+            self.text_enums.add(callee)
         return callee
 
     def _judge_lookup(self, call: Call) -> None:
@@ -189,6 +204,8 @@ class Assessment:
 
         `_load_from_bytes` loads it at once and other code may load it later, both without restrictions.
         """
+        if type(node) is Call and named(node.callee) is None:
+            self._blame(carrier, Risk.UNKNOWN, "the file computes what it carries")
         content = node.args[0] if type(node) is Call and type(node.args) is tuple and node.args else node
         if (id(content), is_loaded) in self._carried:
             return
@@ -215,9 +232,10 @@ class Assessment:
         for name, where in places.where.items():
             if name in self.uses and not self.uses[name].where:
                 self.uses[name].where = where
+        self.loose |= places.loose
         for name in places.loose:
             if (entry := known(name)) and entry.call_does:
-                risk = Risk.DANGEROUS if name in (GETATTR, LOAD_FROM_BYTES) else Risk.UNKNOWN
+                risk = Risk.DANGEROUS if name in (GETATTR, LOAD_FROM_BYTES) or danger_of(name) else Risk.UNKNOWN
                 self._blame(name, risk, f"the file passes it on, and a call of it {entry.call_does}")
 
 

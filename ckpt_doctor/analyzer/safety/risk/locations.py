@@ -6,6 +6,8 @@ from itertools import chain
 
 from ckpt_doctor.analyzer.safety.aliases import importable
 from ckpt_doctor.analyzer.safety.calls import FROM_TYPE, GETATTR, NUMPY_ARRAY, named, result_class
+from ckpt_doctor.analyzer.safety.risk import usage
+from ckpt_doctor.analyzer.safety.risk.known import known
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Pickle, Set, pairs
 
 _MOST_PLACES = 10
@@ -18,6 +20,9 @@ _TAKE_A_CLASS = FROM_TYPE | {
     Global("copyreg", "_reconstructor"),
     Global("copyreg", "__newobj__"),
 }
+_MASKED_ARRAY = Global("numpy.ma.core", "_mareconstruct")
+_ARRAY_CLASSES = {Global("numpy", name) for name in ("ndarray", "matrix", "memmap")}
+_MOST_WRAPPER_FIELDS = 16
 _NO_KEY = object()
 Trail = tuple["Trail", Node] | None
 """The keys that lead to a node, last first. Text is made only for the few that are reported."""
@@ -28,6 +33,8 @@ class Places:
         self.where: dict[Global, list[str]] = {}
         self.loose: set[Global] = set()
         """Stored or passed as a value, so that whatever gets hold of it may call it."""
+        self.made: list[Node] = []
+        """Nodes made during the search. It knows nodes by their id, so none may be freed before it ends."""
 
     def add(self, name: Global | None, trail: Trail) -> None:
         if name is not None and len(places := self.where.setdefault(name, [])) < _MOST_PLACES:
@@ -78,11 +85,28 @@ def _in_call(call: Call, places: Places, trail: Trail) -> Iterator[tuple[Node, N
     parts = list(args) if type(args) is tuple and len(args) <= 8 else [args]
     if callee and importable(callee) in _TAKE_A_CLASS and parts and type(parts[0]) is Global:
         places.add(named(parts.pop(0)), trail)
-    for state in call.states or ():
+    states = call.states or []
+    if callee == _MASKED_ARRAY and usage.masked_array(call):
+        places.add(named(parts.pop(1)), trail)
+    elif callee and callee.name == "NumpyArrayWrapper" and known(callee) and usage.filled(call):
+        states = [_without_array_class(state) for state in states]
+        places.made.extend(states)
+    for state in states:
         parts.extend(state if type(state) is tuple and len(state) <= 8 else [state])
     yield from ((_NO_KEY, part) for part in (*parts, call.kwargs))
     yield from _in_entries(call.entries or [])
     yield from enumerate(call.elements or ())
+
+
+def _without_array_class(state: Node) -> Node:
+    """The state of joblib's wrapper, less the array's class. joblib compares that class and never calls it."""
+    if type(state) is not Mapping or len(state.entries) > 2 * _MOST_WRAPPER_FIELDS:
+        return state
+    entries = []
+    for key, value in pairs(state.entries):
+        if not (type(key) is str and key == "subclass" and named(value) in _ARRAY_CLASSES):
+            entries += [key, value]
+    return Mapping(entries)
 
 
 def _dotted(trail: Trail) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from math import prod
 
-from ckpt_doctor.analyzer.safety.calls import OBJECT, dtype_class, named, result_class
+from ckpt_doctor.analyzer.safety.calls import NDARRAY, OBJECT, dtype_class, named, result_class
 from ckpt_doctor.core.tensors.recipes import is_shape
 from ckpt_doctor.core.values.torch_constants import is_layout
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node
@@ -238,13 +238,33 @@ def numpy_array(call: Call) -> bool:
     """Made empty, then given its shape and data. numpy reads past the end of a list of objects that is too short."""
     match call.args, call.states:
         case (kind, (0,), _), [(_, shape, Call(), _, data)] if _only(call, state=True) and named(kind) is not None:
-            return is_shape(shape) and (len(data) == prod(shape) if type(data) is list else _is_scalar(data))
+            return _has_all_items(shape, data)
+    return False
+
+
+def masked_array(call: Call) -> bool:
+    """As `numpy_array`, with a mask and a fill value after the data."""
+    match call.args, call.states:
+        case (kind, base, (0,), "b"), [(_, shape, Call(), _, data, _, _)] if _only(call, state=True):
+            return named(kind) is not None and named(base) == NDARRAY and _has_all_items(shape, data)
+    return False
+
+
+def _has_all_items(shape: Node, data: Node) -> bool:
+    return is_shape(shape) and (len(data) == prod(shape) if type(data) is list else _is_scalar(data))
+
+
+def search_tree(call: Call) -> bool:
+    """scikit-learn's `newObj`, given one of its own trees or metrics. It would create any class."""
+    match call.args:
+        case (Global() as kind,) if _only(call, state=True) and (creator := named(call.callee)):
+            return kind.module == creator.module and kind.name.endswith(("Tree", "Distance", "Distance64"))
     return False
 
 
 def numpy_scalar(call: Call) -> bool:
     match call.args:
-        case (dtype, data) if rebuilt(call) and type(dtype) is Call:
+        case (dtype, data) if rebuilt(call) and type(dtype) is Call and named(dtype.callee):
             described = _dtype_state(dtype)  # One that is not described here is judged by itself.
             return _is_scalar(data) and not (described and described[0][0] == "O")
     return False

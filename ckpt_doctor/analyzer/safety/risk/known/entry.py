@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from ckpt_doctor.analyzer.safety.risk.usage import Usage
 
+READS_FILES = "reads a local file"
+
 
 class Known(NamedTuple):
     about: str

@@ -1,11 +1,8 @@
 """Known names of the libraries that train models."""
 
 from ckpt_doctor.analyzer.safety.risk import usage
-from ckpt_doctor.analyzer.safety.risk.known.entry import Known
+from ckpt_doctor.analyzer.safety.risk.known.entry import READS_FILES, Known
 from ckpt_doctor.pickles.nodes import Global
-
-_READS_FILES = "reads a local file"
-_TRL_METHODS = "SFT DPO GRPO RLOO KTO ORPO CPO PPO BCO GKD XPO PRM Reward Distillation"
 
 # transformers has hundreds, all pickled alike. See `is_model_config`.
 MODEL_CONFIG = Known("the configuration of a transformers model", usage.filled, "", "may download a configuration")
@@ -29,28 +26,13 @@ ENTRIES = (
         """,
     ),
     Known(
-        "the arguments of a Trainer",
-        usage.filled,
-        """
-        transformers.training_args: TrainingArguments  transformers.training_args_seq2seq: Seq2SeqTrainingArguments
-        sentence_transformers.training_args: SentenceTransformerTrainingArguments
-        trl.trainer.online_dpo_config|trl.experimental.online_dpo.online_dpo_config: OnlineDPOConfig
-        """
-        + " ".join(
-            f"trl.trainer.{method.lower()}_config|trl.experimental.{method.lower()}.{method.lower()}_config:"
-            f" {method}Config"
-            for method in _TRL_METHODS.split()
-        ),
-        _READS_FILES,
-    ),
-    Known(
         "the DeepSpeed settings of a Trainer",
         usage.filled,
         """
         transformers.integrations.deepspeed|transformers.deepspeed: HfDeepSpeedConfig HfTrainerDeepSpeedConfig
         accelerate.utils.deepspeed: HfDeepSpeedConfig  accelerate.utils.dataclasses: DeepSpeedPlugin
         """,
-        _READS_FILES,
+        READS_FILES,
     ),
     Known(
         "accelerate's view of the processes",
@@ -80,8 +62,7 @@ ENTRIES = (
         transformers.training_args: OptimizerNames ParallelMode  transformers.debug_utils: DebugOption
         accelerate.utils.dataclasses: ComputeEnvironment DDPCommunicationHookType DistributedType DynamoBackend
             FP8BackendType LoggerType PrecisionType RNGType SageMakerDistributedType
-        trl.trainer.dpo_config: FDivergenceType  peft.utils.peft_types: PeftType TaskType
-        sentence_transformers.training_args: BatchSamplers MultiDatasetBatchSamplers
+        peft.utils.peft_types: PeftType TaskType
         """,
     ),
     Known(
@@ -169,14 +150,34 @@ ENTRIES = (
             PSA PSABlock Proto Proto26 RealNVP RepBottleneck RepC3 RepCSP RepNCSPELAN4 RepVGGDW ResNetBlock ResNetLayer
             Residual SAVPE SCDown SPP SPPELAN SPPF SwiGLUFFN
         ultralytics.nn.modules.head|ultralytics.nn.modules: Classify Depth Detect LRPCHead OBB OBB26 Pose Pose26
-            RTDETRDecoder Segment Segment26 SemanticSegment WorldDetect YOLOEDetect YOLOESegment v10Detect
+            RTDETRDecoder Segment Segment26 SemanticSegment WorldDetect YOLOEDetect YOLOESegment YOLOESegment26
+            v10Detect
         ultralytics.nn.modules.transformer: AIFI DeformableTransformerDecoder DeformableTransformerDecoderLayer
             LayerNorm2d MLP MLPBlock MSDeformAttn TransformerBlock TransformerEncoderLayer TransformerLayer
         ultralytics.utils.loss: BboxLoss DFLoss E2EDetectLoss E2ELoss KeypointLoss RotatedBboxLoss v8ClassificationLoss
-            v8DetectionLoss v8OBBLoss v8PoseLoss v8SegmentationLoss
-        ultralytics.utils.tal: RotatedTaskAlignedAssigner TaskAlignedAssigner
+            v8DetectionLoss v8OBBLoss v8PoseLoss v8SegmentationLoss BCEDiceLoss DepthLoss26 FocalLoss
+            MultiChannelDiceLoss PoseLoss26 RLELoss SegmentLoss26 SemanticSegmentationLoss TVPDetectLoss TVPSegmentLoss
+            VarifocalLoss
+        ultralytics.utils.tal: PoseTaskAlignedAssigner RotatedTaskAlignedAssigner SegTaskAlignedAssigner
+            TaskAlignedAssigner
+        ultralytics.nn.modules.activation: AGLU  ultralytics.nn.tasks: Ensemble
+        ultralytics.models.utils.loss: DETRLoss RTDETRDetectionLoss  ultralytics.models.utils.ops: HungarianMatcher
         """,
     ),
+    Known("a layer of ultralytics", usage.filled, "ultralytics.nn.modules.block: TorchVision", "may download a model"),
+    Known(
+        "a transform of ultralytics",
+        usage.filled,
+        "ultralytics.data.augment|ultralytics.yolo.data.augment: CenterCrop ClassifyLetterBox LetterBox ToTensor",
+    ),
+    Known("mmengine's log of one value", usage.filled, "mmengine.logging.history_buffer: HistoryBuffer"),
+    Known(
+        "a statistic that mmengine's log keeps",
+        usage.mentioned,
+        "mmengine.logging.history_buffer: HistoryBuffer.current HistoryBuffer.max HistoryBuffer.mean HistoryBuffer.min",
+    ),
+    Known("part of an mmengine configuration", usage.container, "mmengine.config.config: ConfigDict"),
+    Known("an mmengine configuration", usage.filled, "mmengine.config.config: Config", READS_FILES),
     Known("ultralytics' settings", usage.built, "ultralytics.utils|ultralytics.yolo.utils: IterableSimpleNamespace"),
 )
 

@@ -27,7 +27,7 @@ ENTRIES = (
     Known(
         "a function kept as a setting",
         usage.mentioned,
-        "builtins: abs len max min round sum  numpy: exp log max mean median min sqrt sum tanh",
+        "builtins: abs len max min round sum  numpy: exp expm1 log log1p max mean median min sqrt sum tanh",
     ),
     Known("an array of numbers", usage.typed_array, "array: array"),
     Known("a plain value", usage.filled, "builtins: object  uuid: UUID"),
@@ -40,6 +40,12 @@ ENTRIES = (
     Known("a bag of settings", usage.filled, "argparse: Namespace  collections: ChainMap UserDict UserList"),
     Known("a bag of settings", usage.built, "types: SimpleNamespace"),
     Known("an enum", usage.member, "uuid: SafeUUID  re: RegexFlag"),
+    # These are data, though their modules can do harm.
+    Known("the signature of a function", usage.built, "inspect: Parameter Signature"),
+    Known("a missing default or annotation", usage.mentioned, "inspect: _empty"),
+    Known("an enum", usage.member, "inspect: _ParameterKind  http: HTTPMethod HTTPStatus  socket: AddressFamily"),
+    Known("a named tuple", usage.built, "os: stat_result terminal_size  posix: uname_result  inspect: FullArgSpec"),
+    Known("the result of a command", usage.filled, "subprocess: CompletedProcess"),
     Known("a function with some arguments set", usage.built, "functools: partial"),
     Known("the state of a random generator", usage.built, "random: Random"),
     Known("a file in memory", usage.filled, "_io: BytesIO"),
@@ -57,6 +63,9 @@ ENTRIES = (
     Known("a numpy array", usage.numpy_array, "numpy.core.multiarray: _reconstruct", _FORGES_POINTERS),
     Known("a numpy array", usage.rebuilt, "numpy.core.numeric: _frombuffer"),
     Known("a numpy array", usage.mentioned, "numpy: matrix ndarray", _FORGES_POINTERS),
+    Known("a numpy array", usage.mentioned, "numpy: memmap", "reads or writes files"),
+    Known("a masked array", usage.masked_array, "numpy.ma.core: _mareconstruct", _FORGES_POINTERS),
+    Known("a masked array", usage.mentioned, "numpy.ma|numpy.ma.core: MaskedArray"),
     Known("a numpy scalar", usage.numpy_scalar, "numpy.core.multiarray: scalar", _FORGES_POINTERS),
     Known("a numpy dtype", usage.numpy_dtype, "numpy: dtype"),
     Known(

@@ -110,8 +110,14 @@ ENTRIES = (
         torch.nn.parallel.data_parallel: DataParallel  torch.optim.swa_utils: AveragedModel
         torch.nn.utils.weight_norm: WeightNorm  torch.nn.utils.prune: CustomFromMask L1Unstructured RandomUnstructured
         torch.nn.utils.spectral_norm: SpectralNorm SpectralNormLoadStateDictPreHook SpectralNormStateDictHook
-        torch.utils.hooks: RemovableHandle
+        torch.utils.hooks: RemovableHandle  torch.ao.quantization.stubs: DeQuantStub QuantStub
+        torch.ao.nn.quantized.modules.functional_modules: FloatFunctional
         """,
+    ),
+    Known(
+        "a probability distribution",
+        usage.filled,
+        "torch.distributions.beta: Beta  torch.distributions.dirichlet: Dirichlet",
     ),
     Known("a layer's backend before torch 1.3", usage.literal, "torch.nn.backends.thnn: _get_thnn_function_backend"),
     Known(
