@@ -105,13 +105,15 @@ def loader_need(found: Examination) -> Need | None:
 
 def allowlist_flags(scan: "Scan") -> list[str] | None:
     """The --trust flags with which `allowlist` makes every file load. None if it is not needed, or nothing would do."""
-    verdicts = {file.verdict for file in scan.report.files}
+    files = scan.examination.files
+    paths = {file.path for file in files}
+    reports = [file for file in scan.report.files if file.path in paths]  # The rest were judged for risk only.
+    verdicts = {file.verdict for file in reports}
     if verdicts - {"loads"} != {"needs-allowlist"}:
         return None
-    risks = {each.risk for file in scan.report.files for each in file.globals} - {"known"}
+    risks = {each.risk for file in reports for each in file.globals} - {"known"}
     if not risks:
         return []
-    files = scan.examination.files
     flags = trust_flags(name for file in files for name in scan.judge.names_to_trust(file))
     if "dangerous" in risks or flags is None:
         return None
