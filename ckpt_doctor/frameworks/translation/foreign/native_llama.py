@@ -14,7 +14,7 @@ from ckpt_doctor.frameworks.translation.rules import Rule
 from ckpt_doctor.frameworks.translation.steps import Config
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
-_OWN_NAME = re.compile(r"layers\.[0-9]+\.attention\.(?:wo|qkv_linear\.wqkv)\.weight")
+_OWN_NAME = re.compile(r"layers\.[0-9]+\.attention\.(?:wq|qkv_linear\.wqkv)\.weight")
 _ROTARY_TABLES = re.compile(r"(?:.*\.)?(?:rope\.freqs|freqs_cis|rope_cache)")
 """Buffers that transformers computes from the config."""
 
