@@ -1,6 +1,7 @@
 """What would load and be another model is refused by name, with a next step that works."""
 
 import argparse
+import contextlib
 import json
 import shutil
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ckpt_doctor import convert, scan
+from ckpt_doctor import CheckpointError, convert, scan
 from tests.support.conversions import assert_identical, refusal_of
 from tests.support.megatron_saves import ITERATION, Parallelism, save_rank_files, save_torch_dist, small_model
 
@@ -268,6 +269,19 @@ def test_one_ranks_file_does_not_pass_as_the_model(save, tmp_path):
     assert "iteration's folder" in refusal_of(folder).help
     assert refusal_of(renamed, to="hf").code == "model-mismatch"
     assert "partial-weights" in [finding.code for finding in convert(renamed, output=tmp_path / "out").findings]
+
+
+@pytest.mark.parametrize("value", [0, 10**30, float("nan"), [[1], {}]], ids=str)
+def test_no_value_of_an_argument_crashes_or_gives_other_weights(value, save, bases, tmp_path):
+    run = save("qwen2_moe", save_rank_files, Parallelism(tensor=2, expert_tensor=2))
+    files = {file: torch.load(file, weights_only=False) for file in run.rglob("model_optim_rng.pt")}
+    for name in [*vars(next(iter(files.values()))["args"]), "window_size", "rope_scaling_factor"]:
+        for file, content in files.items():
+            torch.save(content | {"args": argparse.Namespace(**vars(content["args"]) | {name: value})}, file)
+        with contextlib.suppress(CheckpointError):
+            convert(run, to="hf", output=tmp_path / name)
+            found, weights = load_file(tmp_path / name / "model.safetensors"), bases["qwen2_moe"][2]
+            assert_identical({each: found[each][: len(weights[each])] for each in weights}, weights)
 
 
 def test_megatron_before_core_is_refused_with_its_converter(tmp_path):

@@ -63,6 +63,8 @@ def config_from_args(args: Args, rows: int | None, path: str) -> Described:
         **fields,
         "rope_theta": float(fields["rope_theta"]),
     }
+    if model_type.endswith("_moe"):
+        config.setdefault("norm_topk_prob", True)  # Megatron's default, and not that of transformers.
     if model_type in ("mistral", "mixtral"):
         config["sliding_window"] = None
     remarks = [

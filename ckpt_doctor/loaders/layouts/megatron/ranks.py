@@ -24,9 +24,8 @@ from ckpt_doctor.loaders.layouts.weights import Weights
 
 _MODEL_KEY = re.compile(r"model([0-9]{0,9})")
 _BEFORE_CORE = (
-    "bring it to Megatron-Core with tools/checkpoint/convert.py --model-type GPT --loader legacy --saver core of "
-    "Megatron-LM (in older releases --loader megatron --saver mcore), and convert that. For GPT-2, transformers has "
-    "convert_megatron_gpt2_checkpoint.py"
+    "bring it to Megatron-Core with Megatron-LM's tools/checkpoint/convert.py --model-type GPT --loader legacy "
+    "--saver core, and convert the result. For GPT-2, transformers' repository has convert_megatron_gpt2_checkpoint.py"
 )
 
 
@@ -77,7 +76,7 @@ def _rank_file(folder: str, file: File) -> RankFile:
             Code.CORRUPT, file.path, "it holds no model, so it is not the file that Megatron saved", SAME_SAVE
         )
     if any(isinstance(model.get("language_model"), dict) for model in models):
-        message = "it is from before Megatron-Core, whose language_model has other names and another order of rows"
+        message = "it is from before Megatron-Core, and there are no rules for the names in its language_model"
         raise refusal(Code.UNSUPPORTED_LAYOUT, path, message, _BEFORE_CORE)
     args = args_in(root)
     if args is None or size_of(args, "tensor_model_parallel_size") is None:
