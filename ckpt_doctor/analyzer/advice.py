@@ -15,7 +15,7 @@ from ckpt_doctor.frameworks.libraries.adapters import find_adapter, is_whole_pef
 from ckpt_doctor.frameworks.needed_objects import Need, find_need
 from ckpt_doctor.loaders.discovery.registry import layout_of
 from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.formats.file import FileFormat
+from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.weights import Reason
 
@@ -65,7 +65,13 @@ def export_command(found: Examination, paths: list[str]) -> Command | None:
         return None
     if checkpoint.world_size is None and checkpoint.files[0].format == FileFormat.SAFETENSORS:
         return None
+    if checkpoint.files[0].format == FileFormat.PICKLE and not _names_torch(checkpoint.files[0]):
+        return None  # The arrays of a scikit-learn model, for instance, are no model without their classes.
     return command("convert", *paths, "--to", _export_target(checkpoint, found))
+
+
+def _names_torch(file: File) -> bool:
+    return any(module.partition(".")[0] == "torch" for pickle in file.pickles for module, _ in pickle.globals)
 
 
 def _export_target(checkpoint: Checkpoint, found: Examination) -> str:

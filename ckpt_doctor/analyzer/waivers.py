@@ -3,7 +3,6 @@
 Waivers come only from the caller's arguments. Nothing in the scanned tree is ever read for one.
 """
 
-import difflib
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -94,6 +93,8 @@ def names_of(code: Code, message: str, file: FileReport | None) -> set[str]:
 def _require_code(code: str) -> None:
     codes = [each.value for each in Code]
     if code not in codes:
+        import difflib  # Imports are most of the time that a scan takes.
+
         alike = difflib.get_close_matches(str(code), codes, n=1)
         example = alike[0] if alike else Code.NEEDS_ALLOWLIST
         help = f"give each code, as a report shows it in brackets, its own flag: --ignore {example}"

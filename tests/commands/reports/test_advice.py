@@ -7,6 +7,7 @@ import re
 import shlex
 
 import lightning
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -81,6 +82,13 @@ def test_a_file_that_is_not_for_torch_load_is_sent_to_its_own_loader(tmp_path, l
 
     assert loader in finding.help
     assert not any("torch" in step for step in steps(path))
+
+
+@pytest.mark.parametrize(("array", "is_advised"), [(torch.ones(2), True), (np.ones(2), False)])
+def test_a_plain_pickle_is_exported_only_if_it_is_of_torch(tmp_path, array, is_advised):
+    (path := tmp_path / "in.pkl").write_bytes(pickle.dumps({"layer.weight": array}))
+
+    assert bool(steps(path)) == is_advised
 
 
 class History:
