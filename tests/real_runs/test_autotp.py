@@ -155,3 +155,16 @@ def test_a_universal_checkpoint_without_slices_gives_the_live_model(saved, tmp_p
     first, *_, second = sorted(universal.glob(f"zero/{weight}/fp32.pt"))
     shutil.copy(first, second)
     assert refusal_of(universal).code == "mixed-shards"
+
+
+def test_a_pipelines_universal_checkpoint_gives_its_trained_weights_and_says_so(saved, tmp_path):
+    path, live = saved("pipeline-zero1-w2-one-stage")
+    universal = to_universal(*path.glob("global_step*"), tmp_path / "run" / "universal")
+
+    report = convert(universal, output=tmp_path / "out")
+
+    weights = read_weights(tmp_path / "out")
+    assert [finding.code for finding in report.findings] == ["partial-weights"]
+    assert torch.equal(weights["tied_modules.embed.weight"], live["0.weight"])
+    untied = {name: tensor for name, tensor in weights.items() if not name.startswith("tied_modules.")}
+    assert_identical(untied, {name: tensor for name, tensor in live.items() if name[0] in "678"})

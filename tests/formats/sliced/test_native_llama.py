@@ -5,6 +5,7 @@ Which way the rotary rows are ordered is proven by the bundled cases, against th
 
 import json
 import random
+import re
 import shutil
 
 import pytest
@@ -13,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 from transformers import AutoConfig
 
 from ckpt_doctor import convert, scan
+from ckpt_doctor.frameworks.translation.foreign.llama_params import config_from_params
 from tests.support.conversions import assert_identical, converted, refusal_of
 from tests.support.live_weights import read_weights
 from tests.support.scenarios.autotp import random_model
@@ -46,7 +48,7 @@ def _model(seed, model_type="llama", ranks=2, **fields):
         "vocab_size": ranks * rng.randint(5, 9),
         "rms_norm_eps": 1e-5,
     }
-    return random_model(model_type, seed, **sizes | fields)
+    return random_model(model_type, rng.randrange(1000), **sizes | fields)
 
 
 def _native(model):
@@ -76,14 +78,15 @@ def _save_slices(folder, model, ranks, *, is_llama_2=False, extra=(), **params):
     return folder
 
 
-def _save_titan(folder, model, *, is_fused=False, extra=()):
+def _save_titan(folder, model, *, release="0.2", extra=()):
     native, groups = _native(model), model.config.num_key_value_heads
-    for layer in range(2 * is_fused):
+    for layer in range(2 if release == "0.4" else 0):
         blocks = [native.pop(f"layers.{layer}.attention.w{x}.weight").unflatten(0, (groups, -1)) for x in "qkv"]
         native[f"layers.{layer}.attention.qkv_linear.wqkv.weight"] = torch.cat(blocks, 1).flatten(0, 1)
         both = [native.pop(f"layers.{layer}.feed_forward.w{n}.weight") for n in "13"]
         native[f"layers.{layer}.feed_forward.w13.weight"] = torch.stack(both)
-    if is_fused:
+    if release != "0.2":
+        native = {re.sub(r"attention\.(w[qkv])\.", r"attention.qkv_linear.\1.", name): t for name, t in native.items()}
         native["lm_head.weight"] = native.pop("output.weight")
     state = {"train_state": {"step": 5}, "optimizer": {"state": {"norm.weight": {"exp_avg": torch.ones(3)}}}}
     dcp.save(native | state | dict(extra), checkpoint_id=folder / "step-5", no_dist=True)
@@ -201,9 +204,7 @@ def test_a_config_that_contradicts_params_in_no_shape_is_refused(tmp_path, field
     assert words in refusal_of(folder, to="hf", config=config).message
 
 
-def test_a_model_with_the_sizes_of_llama_3_2_gets_its_rotary_factor(tmp_path):
-    from ckpt_doctor.frameworks.translation.foreign.llama_params import config_from_params
-
+def test_a_model_with_the_sizes_of_llama_3_2_gets_its_rotary_factor():
     params = {"dim": 2048, "n_layers": 16, "n_heads": 32, "n_kv_heads": 8, "use_scaled_rope": True}
     shapes = {"tok_embeddings.weight": (128256, 2048), "layers.0.feed_forward.w1.weight": (8192, 2048)}
 
@@ -213,13 +214,13 @@ def test_a_model_with_the_sizes_of_llama_3_2_gets_its_rotary_factor(tmp_path):
     assert "32" in warning.message
 
 
-@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("release", ["0.2", "0.3", "0.4"])
 @pytest.mark.parametrize(
     ("model_type", "is_tied"), [("llama", False), ("llama", True), ("qwen3", False), ("qwen3", True)]
 )
-def test_torchtitans_names_become_the_model(tmp_path, model_type, is_tied, is_fused):
-    model = _model(2 * is_tied + is_fused, model_type, tie_word_embeddings=is_tied)
-    path = _save_titan(tmp_path, model, is_fused=is_fused, extra={"freqs_cis": torch.ones(4, 2, dtype=torch.cfloat)})
+def test_torchtitans_names_become_the_model(tmp_path, model_type, is_tied, release):
+    model = _model(f"{is_tied}{release}", model_type, tie_word_embeddings=is_tied)
+    path = _save_titan(tmp_path, model, release=release, extra={"freqs_cis": torch.ones(4, 2, dtype=torch.cfloat)})
     model.save_pretrained(tmp_path / "saved")
 
     weights, _, report = _as_hf(path, config=tmp_path / "base")

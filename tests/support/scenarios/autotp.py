@@ -70,4 +70,5 @@ def _to_universal(tag, output):
     workers = ["--num_extract_workers", "1", "--num_merge_workers", "1"]
     sys.argv[1:] = ["--input_folder", str(tag), "--output_folder", str(output), *workers]
     sys.argv.append("--no_strict")  # Otherwise it fails on the patterns of frozen weights, which it does not join.
+    sys.argv.append("--inject_missing_state")  # A pipeline has no universal_checkpoint_info.
     ds_to_universal.main(ds_to_universal.parse_arguments())

@@ -14,8 +14,8 @@ from ckpt_doctor.frameworks.translation.rules import Rule
 from ckpt_doctor.frameworks.translation.steps import Config
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
-_OWN_NAME = re.compile(r"layers\.[0-9]+\.attention\.(?:wq|qkv_linear\.wqkv)\.weight")
-_ROTARY_TABLES = re.compile(r"(?:.*\.)?(?:rope\.freqs|freqs_cis|rope_cache)")
+_OWN_NAME = re.compile(r"layers\.[0-9]+\.attention\.(?:qkv_linear\.)?wq(?:kv)?\.weight")
+_ROTARY_TABLES = re.compile(r"(?:.*\.)?(?:rope\.freqs|freqs_cis)")
 """Buffers that transformers computes from the config."""
 
 _UNFUSE = (
@@ -29,6 +29,7 @@ _UNFUSE = (
         ["feed_forward.w1.weight", "feed_forward.w3.weight"],
         [{"step": "unbind", "axis": 0}],
     ),
+    Rule([r"\.attention\.qkv_linear\."], [".attention."]),  # torchtitan 0.3 has the three matrices apart in it.
 )
 _FROM_PAIRS = (
     Rule([r"\.wq\.weight$"], [".wq.weight"], [{"step": "halve_heads", "heads": "num_attention_heads"}]),
