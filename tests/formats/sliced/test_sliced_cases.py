@@ -150,6 +150,7 @@ def test_any_one_file_may_be_cut(case):
         file.write_bytes(data)
 
 
+@pytest.mark.slow
 def test_any_one_file_may_be_copied_over_another(case):
     files = case.files()
     for file in files:
@@ -163,6 +164,7 @@ def test_any_one_file_may_be_copied_over_another(case):
         file.write_bytes(data)
 
 
+@pytest.mark.slow
 def test_any_one_file_may_be_copied_under_a_further_number(case):
     for file in case.files():
         for number in re.finditer("[0-9]+", file.name):
