@@ -11,7 +11,7 @@ import atheris
 
 WRITE_SEEDS = """
 import pathlib, sys
-from fuzz.targets import seeds
+from fuzz.seeds import seeds
 for number, seed in enumerate(seeds(sys.argv[1])): pathlib.Path(sys.argv[2], f"seed-{number}").write_bytes(seed)
 """
 
@@ -24,6 +24,7 @@ if __name__ == "__main__":
         subprocess.run([sys.executable, "-c", WRITE_SEEDS, target, corpus], check=True)
     with atheris.instrument_imports(include=["ckpt_doctor"]):
         import ckpt_doctor.converters.writers.torch.file
+        import ckpt_doctor.loaders.formats.containers.exported
         import ckpt_doctor.loaders.layouts.hub_shards  # noqa: F401
         from ckpt_doctor import convert, repair, scan  # noqa: F401
         from fuzz.targets import TARGETS

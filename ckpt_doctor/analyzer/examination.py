@@ -24,6 +24,7 @@ from ckpt_doctor.frameworks.loaded import Loaded
 from ckpt_doctor.frameworks.loops.loop import Save
 from ckpt_doctor.frameworks.loops.registry import find_saves
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.exclusions import NONE, Exclusions
 from ckpt_doctor.loaders.discovery.multi_node import join_nodes
 from ckpt_doctor.loaders.discovery.registry import HUB_SHARDS, SINGLE_FILE
 from ckpt_doctor.loaders.discovery.survey import Candidate, Survey, survey
@@ -58,9 +59,16 @@ class _Outcome(NamedTuple):
     """In place of `checkpoint`, if it holds no weights."""
 
 
-def examine(paths: list[str], files: FileCache, *, deep: bool = False, progress: Progress | None = None) -> Examination:
+def examine(
+    paths: list[str],
+    files: FileCache,
+    *,
+    deep: bool = False,
+    progress: Progress | None = None,
+    excluded: Exclusions = NONE,
+) -> Examination:
     """Load and check all that lies under the paths. A path that cannot be reached becomes a finding."""
-    surveys, findings = _survey_all(paths)
+    surveys, findings = _survey_all(paths, excluded)
     candidates = list(dict.fromkeys(candidate for each in surveys for candidate in each.candidates))
     files.load_all(source for each in candidates if each.layout is SINGLE_FILE for source in each.sources.values())
     loaded = {candidate: _load(candidate, candidates, files) for candidate in candidates}
@@ -123,12 +131,12 @@ def _asked_for(found: Survey, members: list[File]) -> list[File]:
     return [file for file in members if file.path == found.file.path] or members
 
 
-def _survey_all(paths: list[str]) -> tuple[list[Survey], list[Finding]]:
+def _survey_all(paths: list[str], excluded: Exclusions) -> tuple[list[Survey], list[Finding]]:
     """The surveys with their nodes joined, and why the other paths have none."""
     surveys, findings = [], []
     for path in dict.fromkeys(paths):
         try:
-            surveys.append(survey(path))
+            surveys.append(survey(path, excluded))
         except UsageError:
             raise
         except CheckpointError as failure:

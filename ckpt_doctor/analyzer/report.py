@@ -24,6 +24,15 @@ class FileReport:
     needs: list[str] = field(default_factory=list)
     globals: list[GlobalReport] = field(default_factory=list)
     bytes: int = 0
+    risk_only: bool = False
+    """It is an archive's member, a backup or the like, of which only the names were judged."""
+
+
+@dataclass(frozen=True)
+class SkippedReport:
+    path: str
+    reason: str
+    could_run_code: bool
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,7 @@ class ScanReport:
     findings: list[Finding]
     models: list[ModelReport] = field(default_factory=list)
     saves: list[SaveReport] = field(default_factory=list)
+    skipped: list[SkippedReport] = field(default_factory=list)
 
     @property
     def errors(self) -> list[Finding]:

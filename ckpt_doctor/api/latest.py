@@ -12,6 +12,7 @@ from ckpt_doctor.core.findings import CheckpointError, Finding, refusal
 from ckpt_doctor.core.io.sources import absolute
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.loaders.discovery.survey import PathLike, locate
+from ckpt_doctor.loaders.formats.containers.folder import ArchiveFolder
 from ckpt_doctor.loaders.formats.detection import FileCache
 
 
@@ -52,7 +53,7 @@ def resume_point(run: PathLike, *, deep: bool, limits: Mapping[str, int] | None)
             if failure.finding.code == Code.MISSING_FILE and not _is_behind_dangling_link(path):
                 return ResumePoint(None, [])
             raise
-        if file is not None or folder is None:
+        if file is not None or folder is None or isinstance(folder, ArchiveFolder):
             help = "give the folder that holds the run's checkpoints"
             raise refusal(Code.NOT_A_CHECKPOINT, file.path if file else path, "it is a file, not a run", help)
         return find_resume_point(folder, FileCache(), deep=deep)

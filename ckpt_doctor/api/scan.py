@@ -19,6 +19,8 @@ def scan(
     torch: str | None = None,
     verify: bool = False,
     python: PathLike | None = None,
+    exclude: str | Sequence[str] = (),
+    strict: bool = False,
     ignore: str | Sequence[str] = (),
     baseline: PathLike | None = None,
     allow_empty: bool = False,
@@ -29,6 +31,9 @@ def scan(
 
     Damage is reported in `findings`, not raised. With `verify`, the transformers of `python`, by default that of the
     active environment, builds each model in a subprocess and compares every name and shape.
+
+    Every file is in `files` or in `skipped`, as are those that match a glob in `exclude`. With `strict`, only `.git` is
+    passed over, and it is an error if something that could run code cannot be examined.
 
     A finding is `waived`, and left out of `errors`, if its code is in `ignore`, if the earlier JSON report `baseline`
     has it too, or if it says that a path has no checkpoint and `allow_empty` is set.
@@ -47,6 +52,8 @@ def scan(
             torch=torch,
             progress=progress,
             verify=verify,
+            exclude=[exclude] if isinstance(exclude, str) else exclude,
+            strict=strict,
             python=os.fspath(python) if python else None,
         )
     return waivers.applied_to(scanned).report

@@ -12,6 +12,7 @@ from ckpt_doctor.core.io.folders import Folder, LocalFolder
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.loaders.discovery.steps import step_name
 from ckpt_doctor.loaders.discovery.tags import LATEST
+from ckpt_doctor.loaders.formats.containers.folder import ArchiveFolder
 
 SUFFIXES = {"safetensors": (".safetensors",), "torch": (".pt", ".pth", ".bin", ".ckpt"), "hf": ()}
 """The endings that make an output one file of each format."""
@@ -41,7 +42,7 @@ def chosen(output: Path, to: str) -> Destination:
 
 
 def file_beside(source: Source, to: str) -> Destination:
-    """The default for a lone file: one of its stem beside it, or in the working directory if it is remote."""
+    """The default for a lone file: one of its stem beside it or its archive, or in the working directory if remote."""
     stem, file = _stem(source.name), model_file(source.name)
     if to == "torch":
         name = f"{stem}.weights.pt"
@@ -51,7 +52,8 @@ def file_beside(source: Source, to: str) -> Destination:
         name = "model.safetensors"
     else:
         name = f"{stem}.safetensors"
-    return Destination(Path(name) if source.is_remote else Path(source.path).with_name(name), is_file=True)
+    outer = source.outermost if source.enclosure else source
+    return Destination(Path(name) if outer.is_remote else Path(outer.path).with_name(name), is_file=True)
 
 
 def folder_for_file(source: Source, to: str) -> Destination:
@@ -64,7 +66,12 @@ def folder_for_folder(folder: Folder, model_folders: Sequence[Folder], to: str) 
 
     Trainer rotates and uploads whatever lies in its run folder.
     """
-    path = Path(f"{to}-{folder.name}")
+    name = (
+        _stem(folder.name.replace(".tar.", "."))
+        if isinstance(folder, ArchiveFolder) and not folder.parent
+        else folder.name
+    )
+    path = Path(f"{to}-{name}")
     if isinstance(folder, LocalFolder):
         run = _run_folder(folder, model_folders)
         if _working_directory().is_relative_to(run) and run != run.parent:

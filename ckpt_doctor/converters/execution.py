@@ -75,7 +75,7 @@ def _require_free(plan: Plan, force: bool) -> Stale:
     else:
         stale = plan.order.find_stale(path) if path.is_dir() else Stale()
     existing = [target for target in _targets(plan, stale) if os.path.lexists(target)]
-    inputs = {os.path.realpath(source.path) for source in plan.inputs if not source.is_remote}
+    inputs = set(map(os.path.realpath, _local_inputs(plan)))
     for target in existing:
         if os.path.realpath(target) in inputs:
             raise refusal(Code.OUTPUT_EXISTS, str(target), "it is one of the inputs", _ELSEWHERE)
@@ -91,11 +91,17 @@ def _require_free(plan: Plan, force: bool) -> Stale:
     )
 
 
+def _local_inputs(plan: Plan) -> list[str]:
+    """The paths of the inputs on a disk. For a member, that of its archive."""
+    on_disk = (source.outermost if source.enclosure else source for source in plan.inputs)
+    return [source.path for source in on_disk if not source.is_remote]
+
+
 def _removed_rivals(plan: Plan, stale: Stale, force: bool) -> Sequence[str]:
     """Only a folder of outputs is cleared. One that holds an input is the user's own, as is that of a lone file."""
     if not force or plan.destination.is_file:
         return []
-    local = [source.path for source in plan.inputs if not source.is_remote]
+    local = _local_inputs(plan)
     homes = {os.path.realpath(os.path.dirname(path) or ".") for path in local}
     homes |= {os.path.dirname(os.path.realpath(path)) for path in local}
     return [name for name in stale.rivals if os.path.realpath((plan.destination.path / name).parent) not in homes]

@@ -40,6 +40,7 @@ class Code(str, Enum):
     NON_STANDARD_JSON = "non-standard-json"
     NOT_A_CHECKPOINT = "not-a-checkpoint"
     NOT_ALLOWLISTED = "not-allowlisted"
+    NOT_EXAMINED = "not-examined"
     OBJECT_NEEDED = "object-needed"
     OLD_TORCH = "old-torch"
     OTHER_TORCH = "other-torch"

@@ -49,3 +49,4 @@ class Help(str):
 COPY_AGAIN = Help("copy or download the file again")
 SAME_SAVE = Help("replace it with the file of this rank from the same save")
 FETCH_FROM_NODE = Help("fetch it from the node that wrote it, or give that node's folder as a further PATH")
+MEMBER_AS_PATH = Help("if a checkpoint is inside, unpack it, or give it as the path: ARCHIVE/MEMBER")

@@ -99,6 +99,8 @@ class Pickle:
     has_binary_python2_text: bool = False
     fault: Finding | None = None
     """Why it has no root: truncated, corrupt or over-limit."""
+    may_go_on: bool = False
+    """It is corrupt at an argument, which one of Python's unpicklers might read more leniently."""
 
 
 def pairs(entries: list[Node]) -> Iterator[tuple[Node, Node]]:

@@ -4,6 +4,7 @@ import codecs
 import pickle as op
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, corrupt, error
@@ -13,13 +14,16 @@ from ckpt_doctor.core.values.descent import collector_paused
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Pickle, Python2Text, Set, Tampering
 
 
-def read_pickle(data: bytes, path: str, start: int = 0) -> Pickle:
-    """Parse one pickle. Bad input never raises: the result has a `fault`, and all that happened before it."""
-    machine = _Machine(data, path, start)
+def read_pickle(data: bytes, path: str, start: int = 0, dialect: "dict[bytes, _Handler] | None" = None) -> Pickle:
+    """Parse one pickle. Bad input never raises: the result has a `fault`, and all that happened before it.
+
+    A `dialect` has handlers that replace the usual ones.
+    """
+    machine = Machine(data, path, start)
     result = machine.result
     try:
         with collector_paused():
-            machine.run()
+            machine.run(_by_byte(HANDLERS | dialect) if dialect else _HANDLER_BY_BYTE)
     except _Stop:
         pass
     except CheckpointError as failure:
@@ -31,6 +35,8 @@ def read_pickle(data: bytes, path: str, start: int = 0) -> Pickle:
         reasons: dict[type, str] = {IndexError: "a value is missing", KeyError: "a reference leads nowhere"}
         reason = reasons.get(type(failure), str(failure)[:200])
         result.fault = corrupt(path, f"the pickle is malformed near its byte {machine.position:,}: {reason}").finding
+        is_no_opcode = any(_HANDLER_BY_BYTE[byte] is _unknown for byte in result.opcodes)
+        result.may_go_on = type(failure) not in reasons and not is_no_opcode
     result.end = machine.position
     return result
 
@@ -43,7 +49,7 @@ class _RanOut(Exception):
     pass
 
 
-class _Machine:
+class Machine:
     __slots__ = ("data", "deepest", "marked", "memo", "nodes_left", "path", "position", "result", "stack")
 
     def __init__(self, data: bytes, path: str, start: int) -> None:
@@ -54,8 +60,8 @@ class _Machine:
         self.nodes_left, self.deepest = limit("nodes"), limit("depth")
         self.result = Pickle()
 
-    def run(self) -> None:
-        data, size, saw, handlers = self.data, len(self.data), self.result.opcodes.add, _HANDLER_BY_BYTE
+    def run(self, handlers: "list[_Handler]") -> None:
+        data, size, saw = self.data, len(self.data), self.result.opcodes.add
         for _ in range(limit("opcodes")):
             position = self.position
             if position >= size:
@@ -65,6 +71,17 @@ class _Machine:
             saw(opcode)
             handlers[opcode](self)
         raise over_limit("opcodes", self.path, "the pickle has too many opcodes")
+
+    def read_nested(self) -> Node:
+        """Parse a whole pickle that interrupts this one, and give its root. What it does counts as done by this one."""
+        outer, start = (self.stack, self.marked, self.memo), self.position
+        self.stack, self.marked, self.memo = [], [], {}
+        with suppress(_Stop):
+            self.run(_HANDLER_BY_BYTE)
+        self.stack, self.marked, self.memo = outer
+        self.nodes_left -= (self.position - start) // 4  # Or many of them would multiply the limit on opcodes.
+        root, self.result.root = self.result.root, None
+        return root
 
     def take(self, length: int) -> bytes:
         start = self.position
@@ -99,13 +116,13 @@ class _Machine:
         return values
 
 
-_Handler = Callable[[_Machine], object]
+_Handler = Callable[[Machine], object]
 
 
-def _number(layout: str) -> Callable[[_Machine], Node]:
+def _number(layout: str) -> Callable[[Machine], Node]:
     unpack, size = struct.Struct(layout).unpack_from, struct.calcsize(layout)
 
-    def read(machine: _Machine) -> Node:
+    def read(machine: Machine) -> Node:
         (number,) = unpack(machine.data, machine.position)
         machine.position += size
         return number
@@ -119,14 +136,14 @@ _u1, _u2, _u4, _u8, _i4 = map(_number, ("B", "<H", "<I", "<Q", "<i"))
 def _push(layout: str) -> _Handler:
     unpack, size = struct.Struct(layout).unpack_from, struct.calcsize(layout)
 
-    def push(m: _Machine) -> None:
+    def push(m: Machine) -> None:
         m.stack.append(unpack(m.data, m.position)[0])
         m.position += size
 
     return push
 
 
-def _sized(length: Callable[[_Machine], int], decode: Callable[[bytes], Node]) -> _Handler:
+def _sized(length: Callable[[Machine], int], decode: Callable[[bytes], Node]) -> _Handler:
     return lambda m: m.stack.append(decode(m.take(length(m))))
 
 
@@ -144,12 +161,12 @@ def _decimal(text: bytes) -> int:
     return int(text, 0)
 
 
-def _int(m: _Machine) -> None:
+def _int(m: Machine) -> None:
     text = m.line()
     m.stack.append(text == b"01" if text in (b"00", b"01") else _decimal(text))
 
 
-def _python2_text(m: _Machine, data: bytes) -> None:
+def _python2_text(m: Machine, data: bytes) -> None:
     try:
         m.stack.append(Python2Text(data, "utf-8"))
     except UnicodeDecodeError:
@@ -157,23 +174,23 @@ def _python2_text(m: _Machine, data: bytes) -> None:
         m.stack.append(data)
 
 
-def _string(m: _Machine) -> None:
+def _string(m: Machine) -> None:
     text = m.line()
     if len(text) < 2 or text[0] != text[-1] or text[0] not in b"'\"":
         raise ValueError("a string without quotes")
     _python2_text(m, codecs.escape_decode(text[1:-1])[0])
 
 
-def _proto(m: _Machine) -> None:
+def _proto(m: Machine) -> None:
     m.result.protocol = _u1(m)
 
 
-def _stop(m: _Machine) -> None:
+def _stop(m: Machine) -> None:
     m.result.root = m.stack.pop()
     raise _Stop
 
 
-def _mark(m: _Machine) -> None:
+def _mark(m: Machine) -> None:
     m.marked.append(m.stack)
     m.stack = []
     if len(m.marked) > m.deepest:
@@ -183,7 +200,7 @@ def _mark(m: _Machine) -> None:
 def _put(layout: str) -> _Handler:
     unpack, size = struct.Struct(layout).unpack_from, struct.calcsize(layout)
 
-    def put(m: _Machine) -> None:
+    def put(m: Machine) -> None:
         m.memo[unpack(m.data, m.position)[0]] = m.stack[-1]
         m.position += size
 
@@ -193,48 +210,48 @@ def _put(layout: str) -> _Handler:
 def _get(layout: str) -> _Handler:
     unpack, size = struct.Struct(layout).unpack_from, struct.calcsize(layout)
 
-    def get(m: _Machine) -> None:
+    def get(m: Machine) -> None:
         m.stack.append(m.memo[unpack(m.data, m.position)[0]])
         m.position += size
 
     return get
 
 
-def _text_index(m: _Machine) -> int:
+def _text_index(m: Machine) -> int:
     index = _decimal(m.line())
     if not 0 <= index < 1 << 32:
         raise ValueError("a memo index out of range")
     return index
 
 
-def _find(m: _Machine, module: Node, name: Node) -> Global:
+def _find(m: Machine, module: Node, name: Node) -> Global:
     if not (isinstance(module, str) and isinstance(name, str)):
         raise ValueError("the name of a global is computed")
     key = str(module), str(name)
     return m.result.globals.get(key) or m.result.globals.setdefault(key, Global(*key))
 
 
-def _named(m: _Machine) -> Global:
+def _named(m: Machine) -> Global:
     return _find(m, m.line().decode(), m.line().decode())
 
 
-def _call(m: _Machine, opcode: str, callee: Node, args: Node, kwargs: Node = None) -> None:
+def _call(m: Machine, opcode: str, callee: Node, args: Node, kwargs: Node = None) -> None:
     call = Call(opcode, callee, args, kwargs)
     m.result.calls.append(call)
     m.push_node(call)
 
 
-def _reduce(m: _Machine) -> None:
+def _reduce(m: Machine) -> None:
     args = m.stack.pop()
     _call(m, "REDUCE", m.stack.pop(), args)
 
 
-def _obj(m: _Machine) -> None:
+def _obj(m: Machine) -> None:
     values = m.pop_marked()
     _call(m, "OBJ", values[0], tuple(values[1:]))
 
 
-def _persistent(m: _Machine, value: Node) -> None:
+def _persistent(m: Machine, value: Node) -> None:
     node = PersistentId(value)
     m.result.persistent_ids.append(node)
     m.push_node(node)
@@ -246,7 +263,7 @@ def _paired(entries: list[Node]) -> list[Node]:
     return entries
 
 
-def _fill(m: _Machine, opcode: str, part: str, values: list[Node]) -> None:
+def _fill(m: Machine, opcode: str, part: str, values: list[Node]) -> None:
     target = m.stack[-1]
     if type(target) is Call:
         if getattr(target, part) is None:
@@ -262,11 +279,11 @@ def _fill(m: _Machine, opcode: str, part: str, values: list[Node]) -> None:
         m.result.tamperings.append(Tampering(opcode, target, values))
 
 
-def _unknown(m: _Machine) -> None:
+def _unknown(m: Machine) -> None:
     raise ValueError(f"{m.data[m.position - 1]} is no opcode")
 
 
-def _out_of_band(m: _Machine) -> None:
+def _out_of_band(m: Machine) -> None:
     raise ValueError("it needs a buffer that is not in the file")
 
 
@@ -276,7 +293,7 @@ HANDLERS: dict[bytes, _Handler] = {
     op.STOP: _stop,
     op.MARK: _mark,
     op.POP: lambda m: m.stack.pop() if m.stack else m.pop_marked(),
-    op.POP_MARK: _Machine.pop_marked,
+    op.POP_MARK: Machine.pop_marked,
     op.DUP: lambda m: m.stack.append(m.stack[-1]),
     op.NONE: lambda m: m.stack.append(None),
     op.NEWTRUE: lambda m: m.stack.append(True),
@@ -341,4 +358,10 @@ HANDLERS: dict[bytes, _Handler] = {
     op.PERSID: lambda m: _persistent(m, m.line().decode("ascii")),
     op.BINPERSID: lambda m: _persistent(m, m.stack.pop()),
 }
-_HANDLER_BY_BYTE = [HANDLERS.get(bytes([byte]), _unknown) for byte in range(256)]
+
+
+def _by_byte(handlers: dict[bytes, _Handler]) -> list[_Handler]:
+    return [handlers.get(bytes([byte]), _unknown) for byte in range(256)]
+
+
+_HANDLER_BY_BYTE = _by_byte(HANDLERS)

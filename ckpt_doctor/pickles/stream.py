@@ -1,5 +1,7 @@
 """Pickles that lie back to back in a file, whose lengths show only when they are parsed."""
 
+from collections.abc import Callable
+
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.io.sources import Reader
 from ckpt_doctor.core.limits import limit, over_limit
@@ -8,9 +10,16 @@ from ckpt_doctor.pickles.reader import read_pickle
 
 
 class PickleStream:
-    def __init__(self, reader: Reader, start: int, stop: int, window: int = 1 << 16) -> None:
+    def __init__(
+        self,
+        reader: Reader,
+        start: int,
+        stop: int,
+        window: int = 1 << 16,
+        read: Callable[[bytes, str, int], Pickle] = read_pickle,
+    ) -> None:
         self.position, self.stop = start, stop
-        self._reader, self._window = reader, window
+        self._reader, self._window, self._read = reader, window, read
         self._held, self._held_from = b"", start
 
     def next(self) -> Pickle:
@@ -18,7 +27,7 @@ class PickleStream:
         while True:
             ahead = self._held_from + len(self._held) - self.position
             if ahead > 0 or self.position >= self.stop:
-                pickle = read_pickle(self._held, path, self.position - self._held_from)
+                pickle = self._read(self._held, path, self.position - self._held_from)
                 if not pickle.fault or pickle.fault.code != Code.TRUNCATED or self.position + ahead >= self.stop:
                     self.position = self._held_from + pickle.end
                     return pickle

@@ -9,6 +9,7 @@ from ckpt_doctor.loaders.discovery.names import TRAINER_STATE
 from ckpt_doctor.loaders.discovery.steps import named_step
 from ckpt_doctor.loaders.discovery.survey import locate
 from ckpt_doctor.loaders.discovery.tags import LATEST
+from ckpt_doctor.loaders.formats.containers.folder import ArchiveFolder
 
 
 def is_inside(path: str, folder: str) -> bool:
@@ -44,6 +45,8 @@ def place_of_input(path: str) -> str:
             help = Help("to have it rebuilt, give its folder", command("repair", above or "."))
             raise refusal(Code.MISSING_FILE, path, "no such file", help)
     folder, file = locate(path)
+    if isinstance(folder, ArchiveFolder):
+        raise misuse("PATH", "repair changes nothing inside an archive", "unpack it, and repair what comes out")
     if file is not None:
         return file.path
     assert folder is not None

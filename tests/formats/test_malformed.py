@@ -12,7 +12,8 @@ import zipfile
 import pytest
 
 import ckpt_doctor
-from fuzz.targets import TARGETS, seeds
+from fuzz.seeds import seeds
+from fuzz.targets import TARGETS
 from tests.support.cases import copy_of
 
 ROUNDS = int(os.environ.get("MALFORMED_ROUNDS", 15))
@@ -96,7 +97,7 @@ def test_each_fuzzing_harness_gets_its_seeds_as_far_as_a_conversion(target, monk
     monkeypatch.setattr(ckpt_doctor, "convert", lambda *args, **flags: results.append(real_convert(*args, **flags)))
 
     for seed in seeds(target):
-        TARGETS[target](seed)
+        TARGETS[target](seed, whole=True)
 
     assert any(result.tensors for result in results)
 
@@ -107,6 +108,6 @@ def test_the_fuzzing_harness_for_logs_gets_its_seeds_past_the_parser(monkeypatch
     logs = list(seeds("log"))
 
     for seed in [b"no log", *logs]:
-        TARGETS["log"](seed)
+        TARGETS["log"](seed, whole=True)
 
     assert len(reports) == len(logs) > 0

@@ -23,6 +23,8 @@ _FAILING = {"error": {Severity.ERROR}, "warning": {Severity.ERROR, Severity.WARN
 @click.option("--python", metavar="EXE", help="The Python for --verify. Default: the active environment's.")
 @options.trust
 @click.option("--fail-on", type=click.Choice(list(_FAILING)), default="error", help="What makes the exit code 1.")
+@click.option("--strict", is_flag=True, help="Pass over only .git, and fail on code that cannot be examined.")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Pass over the files and folders that match.")
 @click.option("--ignore", multiple=True, metavar="CODE", help="Waive the findings with this code.")
 @click.option("--baseline", type=options.PATH, metavar="REPORT.json", help="Waive the findings of this earlier report.")
 @click.option("--allow-empty", is_flag=True, help="Pass a path that holds no checkpoint.")

@@ -21,9 +21,10 @@ from ckpt_doctor.loaders.discovery.registry import DCP, is_universal, layout_of
 from ckpt_doctor.loaders.discovery.steps import step_name
 from ckpt_doctor.loaders.discovery.survey import Candidate
 from ckpt_doctor.loaders.discovery.tags import LATEST, LATEST_UNIVERSAL, is_tag
-from ckpt_doctor.loaders.formats.detection import HEAD_SIZE, FileCache, starts_like_a_checkpoint
+from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, FileFormat, size_of
 from ckpt_doctor.loaders.formats.json_files import read_small
+from ckpt_doctor.loaders.formats.signatures import HEAD_SIZE, starts_like_a_checkpoint
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.saved_state.reader import FORMAT, FORMAT_VERSION, MANIFEST, STATE, TENSORS_SUFFIX, TREE_SUFFIX
 

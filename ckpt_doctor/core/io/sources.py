@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, os_failure, refusal
 from ckpt_doctor.core.help import COPY_AGAIN
+from ckpt_doctor.core.limits import Budget
 
 
 class Reader(ABC):
@@ -32,16 +33,29 @@ class Reader(ABC):
         return bytes(buffer)
 
 
+class Enclosure(NamedTuple):
+    """The archives around a member."""
+
+    budget: Budget
+    depth: int
+
+
 class Source(ABC):
     """A local file, a URL or bytes in memory. Picklable, and holds nothing open."""
 
     path: str
     size: int
     is_remote = False
+    enclosure: Enclosure | None = None
 
     @property
     def name(self) -> str:
         return self.path.rpartition("/")[2]
+
+    @property
+    def outermost(self) -> "Source":
+        """The file on a disk or at a URL that it lies in, which is itself unless it is an archive's member."""
+        return self
 
     @abstractmethod
     def open(self) -> AbstractContextManager[Reader]:
@@ -50,6 +64,12 @@ class Source(ABC):
     def read(self, offset: int, length: int) -> bytes:
         with self.open() as reader:
             return reader.read(offset, length)
+
+    def peek(self, offset: int, length: int) -> bytes:
+        """As many of these bytes as there are."""
+        if offset and offset >= self.size:
+            return b""
+        return self.read(offset, min(length, self.size - offset))
 
     def require(self, offset: int, length: int) -> None:
         if offset < 0 or length < 0 or offset + length > self.size:
@@ -202,6 +222,10 @@ class Joined(Source):
         self.path, self.extents = path, extents
         *self.starts, self.size = accumulate((extent.length for extent in extents), initial=0)
         self.is_remote = any(extent.source.is_remote for extent in extents)
+
+    @property
+    def outermost(self) -> Source:
+        return self.extents[-1].source.outermost if self.extents else self
 
     @contextmanager
     def open(self) -> Iterator[Reader]:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 
 from ckpt_doctor.core.findings import os_failure
+from ckpt_doctor.core.io.members import release_inflated
 from ckpt_doctor.core.io.sources import Reader
 from ckpt_doctor.core.io.storages import BLOCK, Storage
 
@@ -58,4 +59,9 @@ class _Spool(Reader):
 
 
 _spool_of = lru_cache(maxsize=64)(_Spool)
-release_spools = _spool_of.cache_clear
+
+
+def release_spools() -> None:
+    """Give up all temporary files. Whatever is read again is fetched or inflated again."""
+    _spool_of.cache_clear()
+    release_inflated()

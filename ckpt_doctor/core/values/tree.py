@@ -82,7 +82,7 @@ class Array:
 
     def as_tensor(self, path: str) -> Tensor | None:
         """Give the same numbers as a tensor, or None if torch has no such dtype."""
-        dtype = _NUMPY_CODES.get(self.descr[1:])
+        dtype = NUMPY_CODES.get(self.descr[1:])
         if dtype is None or not isinstance(self.data, bytes):
             return None
         storage = Storage.holding(self.data, path)
@@ -91,7 +91,7 @@ class Array:
         return Tensor(dtype, self.shape, (Box(storage, 0, self.shape, strides, (0,) * len(self.shape)),), dtype)
 
 
-_NUMPY_CODES = {"b1": DTYPES["bool"]} | {
+NUMPY_CODES = {"b1": DTYPES["bool"]} | {
     f"{kind[0]}{size}": DTYPES[f"{kind}{size * 8}"]
     for kind, sizes in {"int": (1, 2, 4, 8), "uint": (1, 2, 4, 8), "float": (2, 4, 8), "complex": (8, 16)}.items()
     for size in sizes

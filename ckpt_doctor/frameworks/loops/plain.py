@@ -7,14 +7,14 @@ from ckpt_doctor.frameworks.loops.loop import Resume, TrainingLoop
 from ckpt_doctor.frameworks.loops.neighbours import lacking, names_in, neighbours
 from ckpt_doctor.frameworks.loops.shortfalls import missing_state, no_optimizer
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.discovery.registry import layout_of
+from ckpt_doctor.loaders.discovery.datasets import layouts_in
 from ckpt_doctor.loaders.discovery.steps import last_number, step_name
 from ckpt_doctor.loaders.layouts.optimizer_state import empty_optimizer_entry, has_optimizer_state
 
 
 def _owns_folder(folder: Folder) -> bool:
     """Whether it has one optimizer's file or folder, or the files of several ranks, which may hold one."""
-    if any(layout_of(name).has_ranks for name in folder.files):
+    if any(layout.has_ranks for layout in layouts_in(folder)):
         return True
     if any(map(step_name, folder.folders)):  # A run.
         return False

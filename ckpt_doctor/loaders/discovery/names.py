@@ -43,6 +43,14 @@ OPTIMIZER_FILE = re.compile(r"(?:rank[0-9]+-of-[0-9]+-)?optim(?:izer)?(?:[_.-].*
 MODEL_TAG = re.compile(rf"pytorch_model(?:_{_N})?")
 """accelerate's `save_state` gives each of its models such a DeepSpeed tag."""
 UNFINISHED = re.compile(r".+\.(?:tmp|incomplete|part|crdownload)")
+_ARCHIVES = "zip|tar|tgz|tbz2?|txz|gz|bz2|xz|lzma|z|nemo|mar|npz|pt2|keras"
+ARCHIVE = re.compile(rf".+\.(?:{_ARCHIVES})")
+NEVER_AN_ARCHIVE = re.compile(r".+\.(?:pt|pth|ckpt|safetensors|th|bin|distcp|pth\.tar|pt\.tar|np[yz]|pt2|json)")
+"""Whoever opens such a file expects the format that it is named for."""
+MAY_BE_PICKLED = re.compile(rf".+\.(?:bin|joblib|npy|dill|sav|{_ARCHIVES})|{CHECKPOINT_FILE.pattern}")
+WEIGHTS_FILE = re.compile(rf".+\.(?:onnx|gguf|h5|msgpack|tflite)|{MAY_BE_PICKLED.pattern}")
+OPENED_BY_NAME = (".pth", ".zip", ".npz", ".mar", ".pt2", ".keras")
+"""The endings of path files and zips, which their first bytes do not give away."""
 PLAINLY_OTHER = re.compile(
     r"\..*|.+\.(?:jsonl?|txt|md|py|ya?ml|jinja|csv|log|png|jpe?g|gif|parquet|arrow|h5|msgpack|onnx|gguf|tflite|ot|model)"
 )

@@ -38,9 +38,9 @@ def step_name(name: str) -> StepName | None:
 def subfolders_of(folder: Folder) -> dict[str, Folder]:
     """The folders inside, and any link that is named like a save and leads nowhere. Listing such a one raises."""
     dangling = {
-        name: LocalFolder(file.path, folder)
-        for name, file in folder.files.items()
-        if not file.size and step_name(name) and os.path.islink(file.path) and not os.path.exists(file.path)
+        name: LocalFolder(folder.join(name), folder)
+        for name in filter(_STEP_FOLDER.fullmatch, folder.files)
+        if os.path.islink(folder.join(name)) and not os.path.exists(folder.join(name))
     }
     return folder.folders | dangling if dangling else folder.folders
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.discovery.registry import is_universal, layout_of
+from ckpt_doctor.loaders.discovery.datasets import layouts_in
+from ckpt_doctor.loaders.discovery.registry import is_universal
 
 LATEST = "latest"
 LATEST_UNIVERSAL = "latest_universal"
@@ -43,6 +44,6 @@ def is_tag(folder: Folder) -> bool:
     if names.is_ignored_folder(folder.name):
         return False
     try:
-        return any(layout_of(file).has_tags for file in folder.files)
+        return any(layout.has_tags for layout in layouts_in(folder))
     except CheckpointError:
         return False  # Such as lost+found. The survey reports a folder that cannot be listed.

@@ -6,48 +6,30 @@ from typing import TypeVar, cast
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, error
-from ckpt_doctor.core.help import COPY_AGAIN, Help
+from ckpt_doctor.core.help import COPY_AGAIN, MEMBER_AS_PATH
 from ckpt_doctor.core.io.sources import Reader, Source
-from ckpt_doctor.core.io.storages import ZIP_HEADER_MAGIC
 from ckpt_doctor.core.parallel import in_threads
 from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.formats.safetensors import load_safetensors
-from ckpt_doctor.loaders.formats.torch.legacy import MAGIC, load_pickled
-from ckpt_doctor.loaders.formats.torch.zip import PickleCache, load_zip
+from ckpt_doctor.loaders.formats.signatures import (
+    HEAD_SIZE,
+    IMPORT_LINE,
+    NPY,
+    PICKLE_PROTOCOL,
+    SAFETENSORS,
+    ZIP,
+    is_path_file,
+    is_tar,
+    signature_of,
+)
+from ckpt_doctor.loaders.formats.torch.legacy import load_pickled
+from ckpt_doctor.loaders.formats.torch.unzipped import Unzipped
+from ckpt_doctor.loaders.formats.torch.zip import PickleCache, load_unzipped, load_zip
+from ckpt_doctor.pickles.skimming import Likeness, skim
 
-HEAD_SIZE = 512
 T = TypeVar("T")
 _FILES_AT_ONCE = 16
-_SAFETENSORS = re.compile(rb'.{4}\0{4}\s*\{\s*["}]', re.DOTALL)
-_TORCH_MEMBER = re.compile(rb"data\.pkl|/data/|/version|/byteorder|/\.format_version|/code/")
-_PICKLE_PROTOCOL = re.compile(rb"\x80[\x02-\x05]")
-_IMPOSTORS = (
-    (rb"\Z", "the file is empty", f"{COPY_AGAIN}; if the save was killed, use an earlier checkpoint"),
-    (
-        rb"version https://git-lfs",
-        "a Git LFS pointer, not the file that it stands for",
-        Help("fetch it", "git lfs pull"),
-    ),
-    (rb"(?:\xef\xbb\xbf)?\s*<", "a web page, saved in place of the file", "download it from its raw URL, signed in"),
-    (rb"\0+\Z", "the file starts with nothing but zeros, as after an unfinished download", COPY_AGAIN),
-    (rb"\x1f\x8b", "a gzip archive", "unpack it first"),
-    (rb"\x78[\x01\x5e\x9c\xda]", "zlib data, as joblib writes with compress", "unpack it first"),
-    (rb"GGUF", "a GGUF model", "open it with llama.cpp or the gguf package"),
-    (rb"\x89HDF", "an HDF5 file", "open it with h5py or Keras"),
-    (rb"\x93NUMPY", "a numpy array file", "open it with numpy.load"),
-    (rb"\s*[{\[]", "JSON text, perhaps a server's error message", "read it; if it is an error, download again"),
-)
-
-
-def starts_like_a_checkpoint(head: bytes) -> bool:
-    if head.startswith(ZIP_HEADER_MAGIC):
-        return bool(_TORCH_MEMBER.search(head))
-    is_old_torch = str(MAGIC).encode() in head[:32] or (_is_tar(head) and head.startswith((b"sys_info", b"././@Pax")))
-    return bool(_SAFETENSORS.match(head) or _PICKLE_PROTOCOL.match(head) or is_old_torch)
-
-
-def _is_tar(head: bytes) -> bool:
-    return head[257:262] == b"ustar"
+_NUMPY_NAME = re.compile(r".+\.np[yz]")
 
 
 class FileCache:
@@ -61,11 +43,7 @@ class FileCache:
     def load(self, source: Source) -> File:
         """A torch file of any age, a plain pickle or safetensors, by content."""
         if source.path not in self._loaded:
-            try:
-                with source.open() as reader:
-                    self._loaded[source.path] = self._by_content(reader)
-            except CheckpointError as failure:
-                self._loaded[source.path] = File(source, FileFormat.UNKNOWN, [failure.finding])
+            self._loaded[source.path] = self.load_afresh(source)
         return self._loaded[source.path]
 
     def derived(self, source: Source, derive: Callable[[Source], T]) -> T:
@@ -73,6 +51,19 @@ class FileCache:
         if (source.path, derive) not in self._derived:
             self._derived[source.path, derive] = derive(source)
         return cast(T, self._derived[source.path, derive])
+
+    def load_afresh(self, source: Source, read: Callable[[Reader], File] | None = None) -> File:
+        """As `load`, but the file is not kept. `read` is for a format that is known already."""
+        try:
+            if source.enclosure:
+                source.enclosure.budget.require_room_for_a_pickle()
+            with source.open() as reader:
+                file = (read or self._by_content)(reader)
+        except CheckpointError as failure:
+            return File(source, FileFormat.UNKNOWN, [failure.finding])
+        if source.enclosure:
+            source.enclosure.budget.parsed += _pickled_bytes(file)
+        return file
 
     def load_all(self, sources: Iterable[Source]) -> list[File]:
         sources = list(sources)
@@ -83,23 +74,70 @@ class FileCache:
 
     def _by_content(self, reader: Reader) -> File:
         source = reader.source
+        if isinstance(source, Unzipped):
+            return load_unzipped(source, reader, self.pickles)
         head = reader.read(0, min(HEAD_SIZE, source.size))
-        if head.startswith(ZIP_HEADER_MAGIC):
-            return load_zip(reader, self.pickles)
-        if _SAFETENSORS.match(head):
+        signature = signature_of(head)
+        if signature is ZIP:
+            return self._zip(reader)
+        # The start of a pickle can be made to look like most other formats, and `pickle.load` would not mind.
+        if not PICKLE_PROTOCOL.match(head) and skim(source.peek, head) is Likeness.SURE:
+            file = load_pickled(reader)
+            if file.pickles[0].globals or file.pickles[0].may_go_on:
+                return file
+        if SAFETENSORS.match(head):
             return load_safetensors(reader)
-        if _is_tar(head) and not _PICKLE_PROTOCOL.match(head):
+        if is_tar(head) and not PICKLE_PROTOCOL.match(head):
             from ckpt_doctor.loaders.formats.torch.tar import load_tar
 
             return load_tar(reader)
-        for pattern, message, help in _IMPOSTORS:
-            if re.match(pattern, head):
-                return File(source, FileFormat.UNKNOWN, [error(Code.NOT_A_CHECKPOINT, source.path, message, help)])
+        if signature is NPY and _NUMPY_NAME.fullmatch(source.name):
+            from ckpt_doctor.loaders.formats.containers.arrays import load_npy
+
+            return load_npy(source, head)
+        if impostor := _impostor(source.name, head):
+            return _no_checkpoint(source, *impostor)
         if source.name.endswith(".safetensors") and (head[8:9] == b"{" or head[4:8] == bytes(4)):
             return load_safetensors(reader)
         file = load_pickled(reader)
         first = file.pickles[0]
-        if first.fault and not first.calls and not _PICKLE_PROTOCOL.match(head):
-            message = f"no checkpoint format starts as it does: {head[:40]!r}"
-            return File(source, FileFormat.UNKNOWN, [error(Code.NOT_A_CHECKPOINT, source.path, message, COPY_AGAIN)])
+        if first.fault and not first.calls and not PICKLE_PROTOCOL.match(head):
+            if source.name.endswith(".onnx"):
+                return _no_checkpoint(source, "an ONNX model, going by its name", "open it with onnx or ONNX Runtime")
+            return _no_checkpoint(source, f"no checkpoint format starts as it does: {head[:40]!r}", COPY_AGAIN)
         return file
+
+    def _zip(self, reader: Reader) -> File:
+        file = load_zip(reader, self.pickles)
+        if file.format == FileFormat.TORCH_EXPORT:
+            from ckpt_doctor.loaders.formats.containers.exported import load_exported
+
+            return load_exported(reader.source)
+        if file.format == FileFormat.UNKNOWN and _NUMPY_NAME.fullmatch(reader.source.name):
+            from ckpt_doctor.loaders.formats.containers.arrays import load_npz
+
+            return load_npz(reader.source)
+        return file
+
+
+def _pickled_bytes(file: File) -> int:
+    """Roughly: pickles that follow one another tell where they end, and not how long they are."""
+    return max((pickle.end for pickle in file.pickles), default=0)
+
+
+def _impostor(name: str, head: bytes) -> tuple[str, str] | None:
+    """What a file is that is plainly no checkpoint, and what to do about it."""
+    if not head:
+        return "the file is empty", f"{COPY_AGAIN}; if the save was killed, use an earlier checkpoint"
+    if (signature := signature_of(head)) and not PICKLE_PROTOCOL.match(head):
+        return signature.title, MEMBER_AS_PATH if signature.codec else signature.help
+    if re.match(rb"\s*[{\[]", head):
+        return "JSON text, perhaps a server's error message", "read it; if it is an error, download again"
+    if is_path_file(name, head):
+        runs = ", whose import line could run code whenever Python starts" if IMPORT_LINE.search(head) else ""
+        return f"a Python path file{runs}", "it is text, so read it; torch has no use for it"
+    return None
+
+
+def _no_checkpoint(source: Source, message: str, help: str) -> File:
+    return File(source, FileFormat.UNKNOWN, [error(Code.NOT_A_CHECKPOINT, source.path, message, help)])

@@ -20,6 +20,8 @@ class FileFormat(str, Enum):
     TORCHSCRIPT = "torchscript"
     PICKLE = "pickle"
     SAFETENSORS = "safetensors"
+    TORCH_EXPORT = "torch-export"
+    NUMPY = "numpy"
     SHARD_INDEX = "shard-index"
     TRAINER_STATE = "trainer-state"
     DCP_METADATA = "dcp-metadata"
@@ -35,7 +37,16 @@ class FileFormat(str, Enum):
     @property
     def is_pickled(self) -> bool:
         """Whether opening such a file can run code. An unknown one may."""
-        return self not in (FileFormat.SAFETENSORS, FileFormat.SHARD_INDEX, FileFormat.TRAINER_STATE)
+        return not self.has_own_reader and self not in (
+            FileFormat.SAFETENSORS,
+            FileFormat.SHARD_INDEX,
+            FileFormat.TRAINER_STATE,
+        )
+
+    @property
+    def has_own_reader(self) -> bool:
+        """Whether it is opened by `torch.export.load` or `numpy.load`. Any pickle in it is a member of its own."""
+        return self in (FileFormat.TORCH_EXPORT, FileFormat.NUMPY)
 
     @property
     def is_distributed(self) -> bool:
@@ -63,6 +74,8 @@ class File:
     """A safetensors file's `__metadata__`."""
     devices: Set[str] = frozenset()
     """Those that torch.load would put its storages on, such as `cuda:0`."""
+    other_members: Set[int] | None = None
+    """For a torch zip, the header offsets of the members that are no part of the checkpoint. None if unknown."""
 
     @property
     def path(self) -> str:

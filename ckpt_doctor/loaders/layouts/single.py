@@ -31,6 +31,8 @@ _KINDS_AND_TITLES: dict[str, tuple[str, str]] = {
     FileFormat.TORCHSCRIPT: ("torchscript", "TorchScript archive"),
     FileFormat.PICKLE: ("pickle", "plain pickle"),
     FileFormat.SAFETENSORS: ("safetensors", "safetensors file"),
+    FileFormat.TORCH_EXPORT: ("torch-export", "torch.export archive"),
+    FileFormat.NUMPY: ("numpy", "numpy file"),
     FileFormat.TRAINER_STATE: ("trainer-state", "Trainer state"),
 }
 

@@ -12,7 +12,7 @@ from ckpt_doctor.core.values.descent import Allowance
 from ckpt_doctor.core.values.keys import follow
 from ckpt_doctor.core.values.numbers import as_count
 from ckpt_doctor.core.values.tree import Array, Instance, Ordered, Value, walk
-from ckpt_doctor.loaders.formats.detection import HEAD_SIZE, starts_like_a_checkpoint
+from ckpt_doctor.loaders.formats.signatures import HEAD_SIZE, starts_like_a_checkpoint
 from ckpt_doctor.loaders.layouts.flattening import (
     PARAMETER_NAME,
     entries_of,

@@ -14,6 +14,7 @@ from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.formats.torch.legacy import main_pickle
 from ckpt_doctor.loaders.formats.torch.persistent_ids import parse_storage_id
+from ckpt_doctor.loaders.formats.torch.unzipped import Unzipped
 from ckpt_doctor.pickles.writer import write_pickle
 from ckpt_doctor.repairs.cure import Cure, RepairJob
 from ckpt_doctor.repairs.cures.secrets import blank_secrets
@@ -26,7 +27,7 @@ _REVOKE = "revoke the token if the file was ever shared"
 
 def cure_torch_file(job: RepairJob, folder: Folder, file: File) -> Cure | None:
     """Salvage, rewrite or repack a file. Each of the three also takes out its secrets."""
-    if not is_at_worst_cut(file) or file.root is None:
+    if isinstance(file.source, Unzipped) or not is_at_worst_cut(file) or file.root is None:
         return None
     has_secret = file.path in job.paths_with_secrets
     if _has_lost_data(file):

@@ -41,6 +41,8 @@ def verify_code(
     files = [file for file in files if file.pickles]
     if remote := next((file for file in files if file.source.is_remote), None):
         raise misuse("--verify", f"torch.load cannot open {remote.path}", "download it, then verify the copy")
+    if member := next((file for file in files if file.source.enclosure), None):
+        raise misuse("--verify", f"torch.load cannot open {member.path}", "unpack it, then verify the copy")
     python = python or users_python()
     paths = [file.path for file in files]
     if not paths:

@@ -25,8 +25,9 @@ from ckpt_doctor.analyzer.safety.risk.dangerous import danger_of
 from ckpt_doctor.analyzer.safety.risk.known import known
 from ckpt_doctor.analyzer.safety.risk.locations import find_places
 from ckpt_doctor.core.io.sources import InMemory
-from ckpt_doctor.loaders.formats.detection import HEAD_SIZE, FileCache, starts_like_a_checkpoint
+from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import FileFormat
+from ckpt_doctor.loaders.formats.signatures import HEAD_SIZE, starts_like_a_checkpoint
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, Pickle
 
 _BYTES_IO = Global("_io", "BytesIO")

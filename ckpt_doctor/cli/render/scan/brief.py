@@ -1,5 +1,7 @@
 """The default report of `scan`: the answer, what it is, each event once, and at most three next steps."""
 
+from collections.abc import Iterator
+
 from ckpt_doctor.analyzer.advice import main_checkpoint
 from ckpt_doctor.analyzer.examination import Examination
 from ckpt_doctor.analyzer.report import ScanReport
@@ -14,7 +16,7 @@ from ckpt_doctor.cli.render.terminal import paragraph, print_headline, print_ste
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding
 from ckpt_doctor.core.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from ckpt_doctor.core.text import counted, human_bytes, human_count
+from ckpt_doctor.core.text import counted, human_bytes, human_count, listed
 from ckpt_doctor.loaders.discovery.tags import is_tag
 from ckpt_doctor.loaders.formats.file import size_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
@@ -27,7 +29,7 @@ _SHORT_DTYPES = {FLOAT32: "fp32", BFLOAT16: "bf16", FLOAT16: "fp16"}
 
 
 def print_brief(scan: Scan, paths: list[str], *, is_deep: bool, flags: list[str]) -> None:
-    report, found, _ = scan
+    report, found = scan.report, scan.examination
     paragraph(headline(scan), bold=True)
     if len(found.saves) > 1:
         say()
@@ -48,9 +50,10 @@ def print_brief(scan: Scan, paths: list[str], *, is_deep: bool, flags: list[str]
         say()
         say(f"{counted(waived, 'finding is', 'findings are')} waived, which -v lists.")
 
-    if found.files:
+    remarks = [*([coverage(found, is_deep)] if found.files else []), *_beside_the_checkpoints(scan)]
+    if remarks:
         say()
-        paragraph(f"{coverage(found, is_deep)} -v shows every file.")
+        paragraph(" ".join([*remarks, "-v shows every file."]))
     print_steps(next_steps(scan, _with_cures(events[:_MOST_EVENTS]), paths, flags)[:_MOST_STEPS])
 
 
@@ -59,6 +62,15 @@ def coverage(found: Examination, is_deep: bool) -> str:
     if is_deep:
         return "Every value was read."
     return f"{'Only samples of the' if found.sampled else 'No'} values were read; --deep reads all."
+
+
+def _beside_the_checkpoints(scan: Scan) -> Iterator[str]:
+    """What was judged for risk only, and what was passed over without a finding."""
+    if count := len(scan.coverage.risk_only):
+        yield f"{counted(count, 'further file was', 'further files were')} judged for risk only."
+    reported, base = {finding.path for finding in scan.report.findings}, _base(scan.examination)
+    if unread := [path.removeprefix(base) or path for path in scan.coverage.unread if path not in reported]:
+        yield f"Not read: {listed(unread, 3)}."
 
 
 def _is_about_names(found: Examination) -> bool:

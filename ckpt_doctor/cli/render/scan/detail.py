@@ -4,7 +4,7 @@ from collections import Counter
 
 import click
 
-from ckpt_doctor.analyzer.report import CheckpointReport, FileReport, GlobalReport, ScanReport
+from ckpt_doctor.analyzer.report import CheckpointReport, FileReport, GlobalReport, ScanReport, SkippedReport
 from ckpt_doctor.analyzer.saves import in_order, rows_of
 from ckpt_doctor.analyzer.scanning import Scan
 from ckpt_doctor.cli.render.run_table import print_run_table
@@ -28,17 +28,18 @@ from ckpt_doctor.loaders.formats.file import FileFormat
 
 _VERDICT_COLOURS = {"loads": "green", "needs-allowlist": "yellow", "needs-rewrite": "yellow"}
 _GLOBAL_CODES = {Code.NEEDS_ALLOWLIST: None, Code.UNKNOWN_GLOBAL: "unknown", Code.DANGEROUS_GLOBAL: "dangerous"}
-_MOST_GLOBALS = 20
+_MOST_GLOBALS = _MOST_REASONS = _MOST_SKIPPED = 20
 
 
 def print_detail(scan: Scan, paths: list[str], *, is_deep: bool, flags: list[str]) -> None:
-    report, found, _ = scan
+    report, found = scan.report, scan.examination
     paragraph(headline(scan), bold=True)
     if len(found.saves) > 1:
         say()
         print_run_table(rows_of(in_order(found.saves)), everything=True)
     base = common_folder([file.path for file in report.files])
     _print_files(report, base)
+    _print_skipped(report.skipped, base)
     for alike in grouped(report.findings):
         say()
         _print_findings(alike, report, base)
@@ -48,7 +49,7 @@ def print_detail(scan: Scan, paths: list[str], *, is_deep: bool, flags: list[str
 
 
 def _print_files(report: ScanReport, base: str) -> None:
-    remaining = {file.path: file for file in report.files}
+    remaining = {file.path: file for file in report.files if not file.risk_only}
     sections = [
         (each, [remaining.pop(path) for path in each.files if path in remaining]) for each in report.checkpoints
     ]
@@ -61,6 +62,23 @@ def _print_files(report: ScanReport, base: str) -> None:
         if sections:
             say("Other files")
         _print_rows(list(remaining.values()), base)
+    if aside := [file for file in report.files if file.risk_only]:
+        say()
+        say("Judged for risk only")
+        _print_rows(aside, base)
+
+
+def _print_skipped(skipped: list[SkippedReport], base: str) -> None:
+    by_reason: dict[str, list[str]] = {}
+    for each in skipped:
+        by_reason.setdefault(each.reason, []).append(each.path.removeprefix(base) or each.path)
+    if by_reason:
+        say()
+        say("Skipped")
+    for reason, paths in list(by_reason.items())[:_MOST_REASONS]:
+        paragraph(f"{listed(fold_numbers(paths), _MOST_SKIPPED)}: {reason}", "  ", hanging="    ")
+    if len(by_reason) > _MOST_REASONS:
+        say(f"  and {len(by_reason) - _MOST_REASONS:,} more, which --json lists")
 
 
 def _heading(checkpoint: CheckpointReport) -> str:

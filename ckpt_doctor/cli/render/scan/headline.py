@@ -3,6 +3,7 @@
 from collections import Counter
 
 from ckpt_doctor.analyzer.advice import final_model
+from ckpt_doctor.analyzer.coverage.ledger import Coverage
 from ckpt_doctor.analyzer.report import FileReport, ScanReport
 from ckpt_doctor.analyzer.saves import good_saves, in_order, is_one_run
 from ckpt_doctor.analyzer.scanning import Scan
@@ -15,7 +16,7 @@ from ckpt_doctor.frameworks.loops.loop import Save
 from ckpt_doctor.loaders.discovery.tags import is_tag
 from ckpt_doctor.loaders.formats.file import FileFormat
 
-_ABOUT_CODE = (Code.DANGEROUS_GLOBAL, Code.UNKNOWN_GLOBAL, Code.UNDETERMINED)
+_ABOUT_CODE = (Code.DANGEROUS_GLOBAL, Code.UNKNOWN_GLOBAL, Code.UNDETERMINED, Code.NOT_EXAMINED)
 _CAUSES = {
     Code.BAD_CONFIG: "a config or tokenizer file is damaged",
     Code.BAD_INDEX: "the index of the shards is wrong",
@@ -45,7 +46,20 @@ _REFUSALS = {
 
 
 def headline(scan: Scan) -> str:
-    report, found, _ = as_found(scan)
+    scan = as_found(scan)
+    words = _answer(scan)
+    if not words.startswith(("OK", "Intact", "No fault")):
+        return words
+    if words.startswith("OK") and any(survey.is_in_archive for survey in scan.examination.surveys):
+        words = f"{words.removesuffix('.')}, once it is unpacked."
+    if unexamined := [finding for finding in scan.report.findings if finding.code == Code.NOT_EXAMINED]:
+        count = counted(len(unexamined), "file that could run code was", "files that could run code were")
+        return f"Cannot tell: {count} not examined."
+    return words
+
+
+def _answer(scan: Scan) -> str:
+    report, found = scan.report, scan.examination
     if any(finding.code == Code.DANGEROUS_GLOBAL for finding in report.errors):
         return "Dangerous: loading this without weights_only could run code."
     errors = [finding for finding in report.errors if finding.code not in _ABOUT_CODE]
@@ -65,8 +79,8 @@ def headline(scan: Scan) -> str:
     elif found.models and not _caveat(report, found.models):
         words = _of_models(found.models)
     else:
-        return _of_files(report, found.models)
-    if words.startswith("OK") and report.errors:
+        return _of_files(report, found.models, scan.coverage)
+    if words.startswith("OK") and any(finding.code != Code.NOT_EXAMINED for finding in report.errors):
         return "Intact, but it names code that is not known to be harmless."
     return words
 
@@ -156,7 +170,7 @@ def _caveat(report: ScanReport, models: list[Model]) -> str | None:
     return next((words for code, words in _CAVEATS.items() if code in codes), None)
 
 
-def _of_files(report: ScanReport, models: list[Model]) -> str:
+def _of_files(report: ScanReport, models: list[Model], coverage: Coverage) -> str:
     files, torch = for_torch_load(report), f"torch {report.torch}"
     verdicts = Counter(file.verdict for file in files)
     clauses = []
@@ -170,13 +184,21 @@ def _of_files(report: ScanReport, models: list[Model]) -> str:
         return ", and ".join([caveat, *clauses]) + "."
     if clauses:
         return f"Intact, but {', and '.join(clauses)}."
+    if any(finding.code == Code.UNDETERMINED for finding in report.errors):
+        return "Cannot tell: a pickle could not be examined to its end."
+    aside = any(file.format.is_pickled for file in coverage.risk_only)
+    if aside and not any(FileFormat(file.format).is_pickled for file in files):
+        return "No fault found, and its pickles name only code that is known or trusted."
     if not files:
-        return "Intact."
+        return "Intact." if any(not file.risk_only for file in report.files) else "No fault found."
     if not any(FileFormat(file.format).is_pickled for file in report.files):
-        return "Intact, and nothing in it is pickled."
+        return f"Intact, and nothing {'that was read' if coverage.unread else 'in it'} is pickled."
+    if aside:
+        return f"OK: {torch} loads {'the checkpoint' if len(files) == 1 else 'every checkpoint'} as it is."
     return f"OK: {torch} loads {'it' if len(files) == 1 else 'every file'} as it is."
 
 
 def for_torch_load(report: ScanReport) -> list[FileReport]:
     """The files that `torch.load` has a verdict on."""
-    return [file for file in report.files if not FileFormat(file.format).is_distributed]
+    own = ((file, FileFormat(file.format)) for file in report.files if not file.risk_only)
+    return [file for file, format in own if not (format.is_distributed or format.has_own_reader)]

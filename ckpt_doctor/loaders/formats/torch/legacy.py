@@ -13,6 +13,7 @@ from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.formats.torch.persistent_ids import TorchPickle
 from ckpt_doctor.loaders.formats.torch.rebuild import Rebuilder
+from ckpt_doctor.pickles.joblib import is_joblibs, read_joblib_pickle
 from ckpt_doctor.pickles.nodes import Node, Pickle
 from ckpt_doctor.pickles.stream import PickleStream
 
@@ -26,6 +27,8 @@ def load_pickled(reader: Reader, *, is_nested: bool = False) -> File:
     """A legacy torch file if the first pickle is torch's magic number, else a plain pickle."""
     stream = PickleStream(reader, 0, reader.source.size)
     first = stream.next()
+    if is_joblibs(first):
+        return _load_joblib(reader, first, is_nested)
     is_legacy = type(first.root) is int and first.root == MAGIC
     file = File(reader.source, FileFormat.TORCH_LEGACY if is_legacy else FileFormat.PICKLE, pickles=[first])
     try:
@@ -35,6 +38,19 @@ def load_pickled(reader: Reader, *, is_nested: bool = False) -> File:
             _read_plain(file, stream, is_nested)
     except CheckpointError as failure:
         file.findings.append(failure.finding)
+    return file
+
+
+def _load_joblib(reader: Reader, plain: Pickle, is_nested: bool) -> File:
+    """`plain` is what `pickle.load` makes of the file, which takes the bytes of the first array for opcodes."""
+    stream = PickleStream(reader, 0, reader.source.size, read=read_joblib_pickle)
+    file = File(reader.source, FileFormat.PICKLE, pickles=[stream.next()])
+    try:
+        _read_plain(file, stream, is_nested)
+    except CheckpointError as failure:
+        file.findings.append(failure.finding)
+    if plain.calls and plain.globals.keys() - file.pickles[0].globals.keys():
+        file.pickles.append(plain)
     return file
 
 

@@ -6,19 +6,20 @@ from functools import partial
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, corrupt, refusal
-from ckpt_doctor.core.help import COPY_AGAIN
+from ckpt_doctor.core.help import COPY_AGAIN, MEMBER_AS_PATH
 from ckpt_doctor.core.io.sources import Reader
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.tensors.recipes import RawStorage
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.core.values.tree import Symbol, Value
 from ckpt_doctor.loaders.formats.file import File, FileFormat
+from ckpt_doctor.loaders.formats.signatures import TORCH_TAR_MEMBERS
 from ckpt_doctor.loaders.formats.torch.rebuild import Rebuilder, symbol_name
 from ckpt_doctor.loaders.formats.torch.tensor_calls import storage_dtype, view
 from ckpt_doctor.pickles.nodes import Global, Node
 from ckpt_doctor.pickles.stream import PickleStream
 
-_MEMBERS = ("storages", "tensors", "pickle")
+_MEMBERS = TORCH_TAR_MEMBERS[1:]
 _MOST_HEADERS = 16  # torch wrote four members, each perhaps with an extended header.
 
 
@@ -52,12 +53,12 @@ def _open_members(file: File, reader: Reader) -> dict[str, PickleStream]:
             streams[header.name] = PickleStream(reader, position, position + header.size, window=1024)
         position += -(-header.size // tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE
     missing = [name for name in _MEMBERS if name not in streams]
-    if missing and streams.keys() & {"sys_info", *_MEMBERS}:
+    if missing and streams.keys() & TORCH_TAR_MEMBERS:
         raise refusal(Code.TRUNCATED, file.path, f"the tar lacks {listed(missing)}", COPY_AGAIN)
     if missing:
         file.format = FileFormat.UNKNOWN
         message = f"a tar archive that torch.save did not write, holding {listed(streams) or 'no file'}"
-        raise refusal(Code.NOT_A_CHECKPOINT, file.path, message, "if a checkpoint is inside, unpack it first")
+        raise refusal(Code.NOT_A_CHECKPOINT, file.path, message, MEMBER_AS_PATH)
     return streams
 
 

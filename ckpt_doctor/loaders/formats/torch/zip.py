@@ -8,8 +8,8 @@ from zlib_ng.zlib_ng import crc32
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, corrupt, error, refusal, warning
-from ckpt_doctor.core.help import Help, command
-from ckpt_doctor.core.io.sources import ReadAhead, Reader
+from ckpt_doctor.core.help import MEMBER_AS_PATH, Help, command
+from ckpt_doctor.core.io.sources import ReadAhead, Reader, Source
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.limits import limit, over_limit
 from ckpt_doctor.core.text import counted, human_bytes, listed
@@ -17,6 +17,7 @@ from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.formats.torch.legacy import storage_from_bytes
 from ckpt_doctor.loaders.formats.torch.persistent_ids import TorchPickle
+from ckpt_doctor.loaders.formats.torch.unzipped import Unzipped
 from ckpt_doctor.loaders.formats.torch.zip_directory import DEFLATED, STORED, Member, read_directory, walk_headers
 from ckpt_doctor.pickles.reader import read_pickle
 from ckpt_doctor.pickles.stream import PickleStream
@@ -24,6 +25,10 @@ from ckpt_doctor.pickles.stream import PickleStream
 PickleCache = dict[bytes, TorchPickle]
 _READ_AHEAD = 1 << 16
 _SAMPLE_BYTES = 64
+_BOOKKEEPING = (
+    *("version", "byteorder", ".format_version", ".storage_alignment"),
+    *(".data/version", ".data/serialization_id"),
+)
 _SUPPORTED_VERSIONS = [str(version).encode() for version in range(1, 11)]
 
 
@@ -37,6 +42,16 @@ def load_zip(reader: Reader, cache: PickleCache, start: int = 0, stop: int | Non
     return archive.file
 
 
+def load_unzipped(source: Unzipped, reader: Reader, cache: PickleCache) -> File:
+    archive = _Archive(reader, cache, 0, source.size)
+    try:
+        archive.read_unzipped(source)
+    except CheckpointError as failure:
+        archive.file.findings.append(failure.finding)
+    archive.file.torch_refuses = "it was unzipped into a folder"
+    return archive.file
+
+
 class _Archive:
     def __init__(self, reader: Reader, cache: PickleCache, start: int, stop: int) -> None:
         self.file = File(reader.source, FileFormat.TORCH_ZIP)
@@ -45,12 +60,31 @@ class _Archive:
         self._path = reader.source.path
         self._members: dict[str, Member] = {}
         self._storages: dict[str, Storage] = {}
+        self._used: list[int] = []
+        """The header offsets of the members that were read, or that the pickle refers to."""
+        self._loose: dict[str, Source] = {}
+        """The file of each member, if the zip was unzipped."""
         self._big_endian = False
         self._walked_to: int | None = None
 
     def read(self) -> None:
         listing = read_directory(self._reader, self._start, self._stop)
-        self._take_members(self._walk() if listing is None else listing)
+        listing = self._walk() if listing is None else listing
+        try:
+            self._read_members(listing)
+        finally:
+            others = {member.header_offset for member in listing.values() if member.size}
+            self.file.other_members = others.difference(self._used)
+
+    def read_unzipped(self, source: Unzipped) -> None:
+        self._loose = {name.lower(): file for name, file in source.members.items()}
+        self._read_members(
+            {f"archive/{name}": Member(0, file.size, file.size, 0, STORED) for name, file in source.members.items()}
+        )
+
+    def _read_members(self, listing: dict[str, Member]) -> None:
+        self._take_members(listing)
+        self._used += (self._members[name].header_offset for name in _BOOKKEEPING if name in self._members)
         if "constants.pkl" in self._members:
             self.file.format = FileFormat.TORCHSCRIPT
         main = self._pickle("data.pkl")
@@ -96,12 +130,15 @@ class _Archive:
         if self._walked_to is not None:
             message = f"the zip breaks off after {self._stop - self._start:,} bytes, before its pickle ends"
             return refusal(Code.TRUNCATED, self._path, message, "no tensor survives in it: copy it again")
+        if any(name.partition("/")[2] == "archive_format" for name in names):
+            self.file.format = FileFormat.TORCH_EXPORT
+            return refusal(Code.NOT_A_CHECKPOINT, self._path, "an archive of torch.export", "give it a file of its own")
         if any(name.partition("/")[2] in ("version", ".data/version") for name in names):
             message = "the zip has no data.pkl: torch.save failed while pickling, and wrote no tensor"
             return refusal(Code.CORRUPT, self._path, message, "use an earlier checkpoint")
         self.file.format = FileFormat.UNKNOWN
         message = f"a zip archive that torch.save did not write, holding {listed(names) or 'nothing'}"
-        return refusal(Code.NOT_A_CHECKPOINT, self._path, message, "if a checkpoint is inside, unzip it first")
+        return refusal(Code.NOT_A_CHECKPOINT, self._path, message, MEMBER_AS_PATH)
 
     def _walk(self) -> dict[str, Member]:
         """Find the members of a zip without a directory. Their lengths come from the pickle."""
@@ -131,6 +168,8 @@ class _Archive:
         if storage is None:
             member = self._members.get(name.lower()) or Member(0, size, size, 0, STORED, lost=size)
             storage = Storage(self.file.source, member.header_offset, member.size, name, member.crc, True)
+            if loose := self._loose.get(name.lower()):
+                storage.source, storage.behind_zip_header = loose, False
             storage.deflated_size = member.stored_size if member.method == DEFLATED else None
             storage.big_endian, storage.lost = self._big_endian, member.lost
             storage.key = name.partition("/")[2]
@@ -139,7 +178,10 @@ class _Archive:
 
     def _text(self, name: str) -> bytes:
         storage = self._storage(name)
-        return storage.read(self._near, 0, min(storage.size, 64))
+        return self._read(storage, min(storage.size, 64))
+
+    def _read(self, storage: Storage, stop: int) -> bytes:
+        return storage.source.read(0, stop) if self._loose else storage.read(self._near, 0, stop)
 
     def _pickle(self, name: str) -> TorchPickle:
         methods = {member.method for member in self._members.values()} - {STORED, DEFLATED}
@@ -149,12 +191,13 @@ class _Archive:
         storage = self._storage(name)
         if storage.size > limit("pickle-bytes"):
             raise over_limit("pickle-bytes", self._path, f"{name} has {storage.size:,} bytes")
-        data = storage.read(self._near)
+        data = self._read(storage, storage.size)
         if storage.crc and storage.crc != crc32(data):
             self.file.findings.append(storage.mismatch(crc32(data)).finding)
         if data not in self._cache:
             self._cache[data] = TorchPickle.of(read_pickle(data, self._path), self._path)
         self.file.pickles.append(self._cache[data].pickle)
+        self._used.append(storage.offset)
         return self._cache[data]
 
     def _bind(self, described: TorchPickle, folder: str) -> Callable[[], Value]:
@@ -165,6 +208,8 @@ class _Archive:
                 raise corrupt(self._path, f"the zip has no member {folder}/{key}, which its pickle needs")
             if member is not None and member.size != size:
                 raise corrupt(self._path, f"{folder}/{key} has {member.size:,} bytes, but the pickle needs {size:,}")
+            if member is not None:
+                self._used.append(member.header_offset)
         get_root = described.bind(
             self._path,
             lambda key: self._storage(f"{folder}/{key}", described.sizes[key]),

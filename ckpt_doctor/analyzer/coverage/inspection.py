@@ -1,0 +1,245 @@
+"""Looks into one file by its content: for a pickle, and for members that may be pickles."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from ckpt_doctor.analyzer.coverage.ledger import EXCLUDED, NO_PICKLE, Coverage
+from ckpt_doctor.core.codes import Code
+from ckpt_doctor.core.findings import CheckpointError, Finding, error
+from ckpt_doctor.core.io.compression import Codec
+from ckpt_doctor.core.io.members import Inflated, release_inflated
+from ckpt_doctor.core.io.sources import Source
+from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.exclusions import Exclusions
+from ckpt_doctor.loaders.formats import signatures
+from ckpt_doctor.loaders.formats.containers.archives import Member, container_of, open_archive
+from ckpt_doctor.loaders.formats.containers.arrays import is_plain_array, load_npy
+from ckpt_doctor.loaders.formats.detection import FileCache
+from ckpt_doctor.loaders.formats.file import File, FileFormat
+from ckpt_doctor.loaders.formats.signatures import HEAD_SIZE, Nature, Signature, signature_of
+from ckpt_doctor.pickles.nodes import Pickle
+from ckpt_doctor.pickles.skimming import Likeness, is_surely_no_pickle, skim
+
+_OR_EXCLUDE = "or pass over it with --exclude"
+_LARGEST_REMOTE_STREAM = 100_000_000
+_LONGEST_PATH_FILE = 1 << 20
+
+
+def is_plainly_harmless(name: str, head: bytes) -> bool:
+    """Whether a look at the first bytes settles it, as for nearly all of a dataset's files."""
+    if not head:
+        return True
+    if name.endswith(names.OPENED_BY_NAME) or signatures.has_any_magic(head):
+        return False
+    return is_surely_no_pickle(head, is_whole=len(head) < HEAD_SIZE)
+
+
+class Inspector:
+    """Writes what it finds to `coverage`. For a harmless file it returns the reason, which the caller counts."""
+
+    def __init__(
+        self, coverage: Coverage, files: FileCache, excluded: Exclusions, top: str, examined: Mapping[str, File]
+    ) -> None:
+        self.examined = examined
+        self._coverage, self._files, self._excluded, self._top = coverage, files, excluded, top
+
+    def inspect_examined(self, path: str) -> None:
+        """Look at the members of an examined file that are no part of its checkpoint."""
+        file = self.examined.get(path)
+        if file is None or not _may_hold_more(file) or any(each.is_about_access for each in file.errors):
+            return
+        try:
+            self._open(file.source, file.source.peek(0, HEAD_SIZE), file)
+        except CheckpointError as failure:
+            self.could_not_read(path, failure.finding)
+
+    def inspect(self, source: Source, head: bytes, *, is_aside: bool, is_bulk: bool) -> str | None:
+        """`is_aside` is for a backup or a file in a dot folder, and `is_bulk` for one of very many like it."""
+        try:
+            if not (is_aside or is_bulk) and self._is_failed_download(source, head):
+                return None
+            return self._inspect(source, head, is_aside=is_aside)
+        except CheckpointError as failure:
+            return self.could_not_read(source.path, failure.finding)
+
+    def could_not_read(self, path: str, why: Finding) -> str | None:
+        if why.code == Code.MISSING_FILE:
+            return why.message
+        if why.code == Code.OVER_LIMIT:
+            self._coverage.refuse(why)
+        else:
+            self._coverage.not_examined(path, why.message, why.help.without_offer())
+        return None
+
+    def _is_failed_download(self, source: Source, head: bytes) -> bool:
+        """Report a web page or zeros under a name that weights have."""
+        signature = signature_of(head)
+        if signature not in (signatures.WEB_PAGE, signatures.ZEROS) or not names.WEIGHTS_FILE.fullmatch(source.name):
+            return False
+        if signature is signatures.ZEROS:
+            # Raw numbers may well start with zeros.
+            samples = (source.peek(source.size * eighth // 8, 1 << 12) for eighth in range(8))
+            if source.size < HEAD_SIZE or any(map(any, samples)):
+                return False
+        elif not signatures.HTML.match(head):
+            return False
+        finding = error(Code.NOT_A_CHECKPOINT, source.path, signature.title, signature.help)
+        self._coverage.add(File(source, FileFormat.UNKNOWN, [finding]), is_aside=False)
+        return True
+
+    def _inspect(self, source: Source, head: bytes, *, is_aside: bool, only_code: bool = False) -> str | None:
+        """With `only_code`, a pickle of plain data counts as harmless."""
+        signature = signature_of(head)
+        if signature is signatures.NPY and is_plain_array(head):
+            return "a numpy array without objects"
+        file = self._load(source, head, signature)
+        if file is not None and only_code and not any(pickle.globals for pickle in file.pickles):
+            return "plain data"
+        if file is not None:
+            self._coverage.add(file, is_aside=is_aside or not signatures.starts_like_a_checkpoint(head))
+        if container_of(source.name, head) and (file is None or _may_hold_more(file)):
+            return self._open(source, head, file)
+        return self._name(source, head, signature) if file is None else None
+
+    def _load(self, source: Source, head: bytes, signature: Signature | None) -> File | None:
+        """The file, if it is a checkpoint or a pickle."""
+        if signature is signatures.NPY:
+            file: File | None = self._files.load_afresh(source, lambda _: load_npy(source, head))
+            likeness = Likeness.SURE
+        else:
+            likeness = skim(source.peek, head)
+            is_wanted = likeness or signatures.starts_like_a_checkpoint(head)
+            file = self._files.load_afresh(source) if is_wanted else None
+        if file is None:
+            return None
+        for finding in file.errors:
+            if finding.is_about_access:
+                if any(pickle.globals for pickle in file.pickles):
+                    self._coverage.add(file, is_aside=True)  # What it did up to there is still judged.
+                raise CheckpointError(finding)
+        if file.format == FileFormat.UNKNOWN or file.format.has_own_reader:
+            return None
+        has_magic = signature is signatures.NPY or signatures.starts_like_a_checkpoint(head)
+        if file.format == FileFormat.PICKLE and not _is_a_pickle(file, has_magic, likeness):
+            return None
+        if any(pickle.may_go_on for pickle in file.pickles):
+            message = "the pickle is malformed, so what it does from there on cannot be examined"
+            file.findings.append(error(Code.UNDETERMINED, file.path, message, "do not unpickle it unless you made it"))
+        return file
+
+    def _open(self, source: Source, head: bytes, file: File | None) -> str | None:
+        """Inspect the members of a container, but for those that make up the checkpoint `file`."""
+        kind = container_of(source.name, head)
+        if kind is None:
+            return None
+        if kind.codec and source.is_remote and source.size > _LARGEST_REMOTE_STREAM and not self._coverage.is_strict:
+            reason = f"{kind.title} that would have to be downloaded whole"
+            self._coverage.not_examined(source.path, reason, f"add --strict to have it read, {_OR_EXCLUDE}")
+            return None
+        try:
+            archive = open_archive(source, kind)
+            if archive.is_one_stream:
+                return self._take_stream(source, archive.members[0], kind)
+            members = [each for each in archive.members if file is None or not _is_part_of(file, each)]
+            self._take_members(source, members, only_code=file is not None and bool(file.pickles))
+        finally:
+            if source.enclosure is None:
+                release_inflated()
+        if archive.faults and not (file is not None and file.path in self.examined and file.errors):
+            first = archive.faults[0]
+            self._coverage.not_examined(first.path, first.message, f"{first.help.words}, {_OR_EXCLUDE}")
+        elif file is None and not members:
+            return "an archive with no file in it"
+        return None
+
+    def _take_stream(self, source: Source, member: Member, kind: Signature) -> str | None:
+        stream = member.source
+        assert isinstance(stream, Inflated)
+        head = stream.peek(0, HEAD_SIZE)
+        is_harmless = is_plainly_harmless(member.name, head)
+        if is_harmless and stream.damage and kind.codec in (Codec.ZLIB, Codec.LZMA):
+            return NO_PICKLE  # Their magic numbers are so short that other data has them by chance.
+        if signature_of(head) is signatures.ZEROS:
+            stream.require_intact()  # A tar may start with any number of empty blocks.
+        self._take_members(source, [member], only_code=False)
+        if stream.damage and (not is_harmless or len(head) < HEAD_SIZE):
+            self.could_not_read(source.path, stream.damage.finding)
+        return None
+
+    def _take_members(self, archive: Source, members: list[Member], *, only_code: bool) -> None:
+        harmless: dict[str, list[str]] = defaultdict(list)
+        try:
+            for member in members:
+                if reason := self._take_member(member.source, only_code):
+                    harmless[reason].append(member.name)
+        finally:
+            self._coverage.count(archive.path, harmless)
+
+    def _take_member(self, source: Source, only_code: bool) -> str | None:
+        if self._excluded.has_member(source.path, self._top):
+            self._coverage.pass_over(source.path, EXCLUDED)
+            return None
+        try:
+            head = source.peek(0, HEAD_SIZE)
+            if isinstance(source, Inflated) and source.recorded_size and source.damage:
+                self.could_not_read(source.path, source.damage.finding)
+            if is_plainly_harmless(source.name, head):
+                return NO_PICKLE
+            return self._inspect(source, head, is_aside=True, only_code=only_code)
+        except CheckpointError as failure:
+            if failure.finding.is_about_access:
+                raise  # The limits are the whole archive's.
+            return self.could_not_read(source.path, failure.finding)
+
+    def _name(self, source: Source, head: bytes, signature: Signature | None) -> str | None:
+        """What a file is that holds no pickle which we can read."""
+        if signatures.is_path_file(source.name, head):
+            if source.size <= _LONGEST_PATH_FILE and not signatures.IMPORT_LINE.search(source.read(0, source.size)):
+                return "a Python path file"
+            reason = "a Python path file with an import line, which Python runs at every start"
+            self._coverage.not_examined(source.path, reason, f"read that line, {_OR_EXCLUDE}")
+        elif signature is None:
+            return NO_PICKLE
+        elif signature.nature is Nature.SEALED:
+            self._coverage.not_examined(source.path, signature.title, f"{signature.help}, {_OR_EXCLUDE}")
+        elif signature is signatures.LFS_POINTER and names.MAY_BE_PICKLED.fullmatch(source.name):
+            self._coverage.not_examined(source.path, signature.title, signature.help)
+        elif signature is signatures.ELF and ".pt2/" in source.path:
+            reason = "compiled code, which torch runs when it loads the archive"
+            self._coverage.not_examined(source.path, reason, f"load it only if you built it, {_OR_EXCLUDE}")
+        elif signature is signatures.NPY:
+            return "a numpy array without objects"
+        elif signature.nature is Nature.FOREIGN or signature is signatures.LFS_POINTER:
+            return signature.title
+        else:
+            return NO_PICKLE
+        return None
+
+
+def _is_a_pickle(file: File, has_magic: bool, likeness: Likeness) -> bool:
+    """Whether what was parsed as a plain pickle is one. Text and raw numbers can start like a pickle by chance."""
+    if any(map(_calls_code, file.pickles)):
+        return True
+    first = file.pickles[0]
+    if first.fault:
+        return likeness is Likeness.SURE and first.may_go_on
+    return has_magic or file.pickles[-1].end == file.source.size or likeness is Likeness.SURE
+
+
+def _calls_code(pickle: Pickle) -> bool:
+    """Whether it has a call as a list of words does not spell by chance."""
+    has_name = any(str(name).replace(".", "_").isidentifier() for name in pickle.globals.values())
+    return has_name and any(not isinstance(call.args, str) for call in pickle.calls)
+
+
+def _may_hold_more(file: File) -> bool:
+    """Whether it may be a container with members that were not read with it."""
+    if file.other_members is not None:
+        return bool(file.other_members)
+    return not file.format.is_distributed and file.format not in (FileFormat.SHARD_INDEX, FileFormat.TRAINER_STATE)
+
+
+def _is_part_of(file: File, member: Member) -> bool:
+    if file.format == FileFormat.TORCH_TAR:
+        return member.name in signatures.TORCH_TAR_MEMBERS and not file.errors
+    return file.other_members is not None and member.header_offset not in file.other_members
