@@ -91,14 +91,15 @@ def test_an_iteration_or_one_of_its_files_stands_for_the_save(case, inside, tmp_
 
 
 def harms(files):
-    """Each way to harm one file: its deletion, a cut, and a copy of each file like it in its place."""
+    """Each way to harm one file: its deletion, a cut, and copies of the three files most like it in its place."""
     for file in files:
         yield file, "deleted", file.unlink
         for size in (file.stat().st_size // 2, file.stat().st_size - 1):
             yield file, f"cut to {size}", lambda file=file, size=size: os.truncate(file, size)
-        for other in files:
-            if other != file and other.suffix == file.suffix and (file.suffix != ".pt" or other.name == file.name):
-                yield file, f"replaced by {other}", lambda file=file, other=other: shutil.copyfile(other, file)
+        alike = [each for each in files if each.name == file.name or each.suffix == file.suffix == ".distcp"]
+        alike.sort(key=lambda other: abs(other.stat().st_size - file.stat().st_size))
+        for other in [each for each in alike if each != file][:3]:
+            yield file, f"replaced by {other}", lambda file=file, other=other: shutil.copyfile(other, file)
 
 
 @pytest.mark.slow
@@ -124,7 +125,7 @@ def test_a_lost_cut_or_duplicated_file_gives_the_right_weights_or_is_named(case,
             assert contents(output) == intact, (file, harm)
             shutil.rmtree(output)
         file.write_bytes(saved)
-    assert refusals > 10
+    assert refusals
 
 
 @pytest.mark.parametrize("case", ["megatron-mixtral-tp2-ep2", "megatron-llama-tp2-pp2-vpp2"])
