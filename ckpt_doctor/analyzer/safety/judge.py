@@ -33,7 +33,7 @@ _UNNOTICED_BY_TORCH = (Code.CHECKSUM_MISMATCH,)
 _NOT_READ_TO_THE_END = (Code.OVER_LIMIT, Code.UNDETERMINED)
 # torch.load was never meant to open these, so a copy that it opens is not what their owner needs.
 _OTHER_LOADERS = {
-    FileFormat.PICKLE: Help("if its names are all harmless, open it with pickle.load, which restricts nothing"),
+    FileFormat.PICKLE: Help("open it with what wrote it, such as pickle.load or joblib.load, which restrict nothing"),
     FileFormat.TORCHSCRIPT: Help("if you trust its source, open it with torch.jit.load, which runs the code in it"),
 }
 
@@ -202,7 +202,7 @@ class Judge:
         elif verdict.name == NEEDS_REWRITE and verdict.reason:
             upgrade = facts.upgrade if verdict is facts.verdict else ""
             message = f"no allowlist makes torch {torch} load it: {verdict.reason}{upgrade}"
-            yield warning(Code.NEEDS_REWRITE, file.path, message, _instead_of_rewriting(file) or rewrite)
+            yield warning(Code.NEEDS_REWRITE, file.path, message, _instead_of_rewriting(file, facts) or rewrite)
         elif verdict.name == UNREADABLE and verdict.reason:
             yield corrupt(file.path, verdict.reason).finding
         elif verdict.name == UNDETERMINED and verdict.reason:
@@ -214,14 +214,19 @@ def rewrite_help(path: str, release: Release) -> Help:
     return Help("write a copy that loads as it is", command("convert", path, "--to", "torch", "--torch", release.name))
 
 
-def _instead_of_rewriting(file: File) -> Help | None:
+def _instead_of_rewriting(file: File, facts: PickleFacts) -> Help | None:
     """How to open a file whose own loader would have no use for a rewritten copy."""
     if file.format in _OTHER_LOADERS:
-        return _OTHER_LOADERS[file.format]
-    if need := find_need(file.root):
+        help = _OTHER_LOADERS[file.format]
+    elif need := find_need(file.root):
         words = f"{need.loader} needs objects that a rewritten copy would lose"
-        return Help(f"{words}; if you trust the file, load it with weights_only=False")
-    return None
+        help = Help(f"{words}; if you trust the file, load it with weights_only=False")
+    else:
+        return None
+    risk = max((use.risk for use in facts.uses.values()), default=Risk.KNOWN)
+    if risk is Risk.DANGEROUS:
+        return Help("do not load it")
+    return help.after("first read the code that it names") if risk else help
 
 
 def _is_never_allowed(name: Global, facts: PickleFacts) -> bool:

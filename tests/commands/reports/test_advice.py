@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import os
 import pickle
 import re
 import shlex
@@ -89,6 +90,12 @@ def test_a_plain_pickle_is_exported_only_if_it_is_of_torch(tmp_path, array, is_a
     (path := tmp_path / "in.pkl").write_bytes(pickle.dumps({"layer.weight": array}))
 
     assert bool(steps(path)) == is_advised
+
+
+def test_a_dangerous_pickle_is_not_sent_to_a_loader(tmp_path):
+    (path := tmp_path / "in.pkl").write_bytes(pickle.dumps(Calls(os.getcwd)))
+
+    assert all(finding.help.startswith("do not load") for finding in scan(path).findings)
 
 
 class History:

@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shlex
+import zipfile
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -14,7 +15,7 @@ from ckpt_doctor.analyzer.report import ScanReport
 from ckpt_doctor.cli.render.sarif import sarif
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import error
-from tests.support.crafted import Calls, saved
+from tests.support.crafted import Calls, saved, saved_bytes
 from tests.support.program import doctor
 from tests.support.servers import serving
 
@@ -100,6 +101,18 @@ def test_a_remote_file_has_a_relative_location_and_its_url_in_the_message(tmp_pa
     assert url in result["message"]["text"]
 
 
+def test_a_member_is_shown_at_its_archive_and_has_a_fingerprint_of_its_own(tmp_path):
+    with zipfile.ZipFile(tmp_path / "bundle.zip", "w") as archive:
+        for name in ("a.pt", "inner/b.pt"):
+            archive.writestr(name, saved_bytes(Calls(os.getcwd)))
+
+    results = json.loads(doctor("scan", "--format", "sarif", cwd=tmp_path).stdout)["runs"][0]["results"]
+
+    assert [uri_of(result) for result in results] == ["bundle.zip"] * 2
+    assert {result["message"]["text"].partition(":")[0] for result in results} == {"a.pt", "inner/b.pt"}
+    assert results[0]["partialFingerprints"] != results[1]["partialFingerprints"]
+
+
 def test_a_clean_scan_is_valid_too(tmp_path):
     log = json.loads(doctor("scan", saved({"w": torch.ones(1)}, tmp_path / "in.pt"), "--format", "sarif").stdout)
 
@@ -120,5 +133,7 @@ def test_the_pre_commit_hook_picks_checkpoints_and_stops_a_dangerous_one(tmp_pat
     _, *arguments = shlex.split(hook["entry"])
 
     assert [name for name in wanted + others if re.search(hook["files"], name)] == wanted
-    assert doctor(*arguments, saved({"w": torch.ones(1)}, tmp_path / "good.pt")).returncode == 0
+    with zipfile.ZipFile(tmp_path / "docs.zip", "w") as archive:
+        archive.writestr("README.md", "No checkpoint is here.")
+    assert doctor(*arguments, tmp_path / "docs.zip", saved({"w": torch.ones(1)}, tmp_path / "good.pt")).returncode == 0
     assert doctor(*arguments, tmp_path / "good.pt", saved(Calls(os.getcwd), tmp_path / "bad.pt")).returncode == 1
