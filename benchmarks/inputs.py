@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.long_run_inputs import long_history, many_checkpoints
+from tests.support.many_ranks import write_many_ranks
 
 RANKS = 8
 Shapes = dict[str, tuple[int, ...]]
@@ -118,6 +119,12 @@ def dcp(root: Path, axis: int, ranks: int = 4) -> None:
             sys.exit("a rank failed")
 
 
+def many_ranks(root: Path, ranks: int) -> None:
+    """The description of an 8B Llama under FSDP, with Adam's moments, and chunks of only eight values."""
+    names = [f"layers.{number}.weight" for number in range(291)]
+    write_many_ranks(root, dict.fromkeys(names, torch.ones(2 * ranks, 4)), ranks, with_moments=True)
+
+
 def fused_moe(root: Path) -> None:
     """A Mixtral of 1.9 GB with 32 experts a layer, as transformers holds it in memory."""
     from transformers import MixtralConfig, MixtralForCausalLM
@@ -146,6 +153,8 @@ WRITERS: dict[str, Callable[[Path], None]] = {
     "zero3": zero3,
     "dcp": lambda root: dcp(root, axis=0),
     "dcp-columns": lambda root: dcp(root, axis=1),
+    "dcp-128-ranks": lambda root: many_ranks(root, 128),
+    "dcp-512-ranks": lambda root: many_ranks(root, 512),
     "fused-moe": fused_moe,
     "20k-tensors": lambda root: small_tensors(root, 20_000),
     "200k-tensors": lambda root: small_tensors(root, 200_000),

@@ -22,6 +22,11 @@ from safetensors.torch import save_file
 save_file(torch.load(sys.argv[1], mmap=True), sys.argv[2], {"format": "pt"})
 """
 JSON_LOAD = "import json, sys; json.load(open(sys.argv[1]))"
+READ_METADATA = """
+import sys
+from torch.distributed.checkpoint import FileSystemReader
+FileSystemReader(sys.argv[1]).read_metadata()
+"""
 TORCH_HELPER = """
 import sys, torch
 for path in sys.argv[1:]: print(torch.serialization.get_unsafe_globals_in_checkpoint(path))
@@ -135,6 +140,22 @@ class Bench:
         rows = ([name, seconds(cost), memory(cost)] for name, cost in costs.items())
         table("70 B parameters on 512 ranks, under ulimit -n 256", "command | time | peak memory", rows)
 
+    def ranks(self) -> None:
+        def row(work: str, ours: Command, label: str, peer: Command) -> list[str]:
+            own, other = compare({"ours": ours, "peer": peer}, self.out, self.rounds).values()
+            return [work, seconds(own), memory(own), label, seconds(other), memory(other), ratio(other, own)]
+
+        large, small = self.input("dcp-512-ranks"), self.input("dcp-128-ranks")
+        scan: Command = [BIN / "ckpt-doctor", "scan", large]
+        to_torch: Command = [sys.executable, "-m", "torch.distributed.checkpoint.format_utils", "dcp_to_torch", small]
+        rows = [
+            row("scan, 512 ranks", scan, "read_metadata", [sys.executable, "-c", READ_METADATA, large]),
+            row(
+                "convert, 128 ranks", self.convert(small.name, self.out), "dcp_to_torch", [*to_torch, self.out / "a.pt"]
+            ),
+        ]
+        table("FSDP on many ranks", "work | time | memory | peer | time | memory | times faster", rows)
+
     def runs(self) -> None:
         run = self.input("300-checkpoints")
         commands: dict[str, Command] = {name: [BIN / "ckpt-doctor", name, run] for name in ("scan", "repair")}
@@ -166,7 +187,7 @@ class Bench:
 
 
 if __name__ == "__main__":
-    sections = ("disk", "peers", "shm", "export", "small", "scan", "scale", "runs", "history", "memory")
+    sections = ("disk", "peers", "shm", "export", "small", "scan", "scale", "ranks", "runs", "history", "memory")
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rounds", type=int, default=3)

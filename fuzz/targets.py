@@ -25,7 +25,7 @@ from ckpt_doctor.core.limits import applying
 from ckpt_doctor.loaders.discovery.exclusions import NONE
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.signatures import HEAD_SIZE
-from ckpt_doctor.loaders.layouts.dcp.metadata import read_entries
+from ckpt_doctor.loaders.layouts.dcp.metadata import joined_entries, load_metadata
 from ckpt_doctor.loaders.layouts.single import checkpoint_of
 from ckpt_doctor.loaders.trainer.log import read_training_log
 
@@ -64,8 +64,7 @@ def _is_an_array(name: str, data: bytes) -> bool:
 
 
 def _is_dcp_metadata(name: str, data: bytes) -> bool:
-    file = FileCache().load(InMemory(name, data))
-    return not file.errors and bool(read_entries([file]))
+    return bool(joined_entries([load_metadata(InMemory(name, data), FileCache())]))
 
 
 def _is_a_log(name: str, data: bytes) -> bool:

@@ -8,6 +8,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     DS_ACCELERATOR="cpu",
     GLOO_SOCKET_IFNAME="lo",
+    HF_HUB_OFFLINE="1",
     MASTER_ADDR="127.0.0.1",
     OMP_NUM_THREADS="1",
 )

@@ -71,7 +71,7 @@ def examine(
     surveys, findings = _survey_all(paths, excluded)
     candidates = list(dict.fromkeys(candidate for each in surveys for candidate in each.candidates))
     files.load_all(source for each in candidates if each.layout is SINGLE_FILE for source in each.sources.values())
-    loaded = {candidate: _load(candidate, candidates, files) for candidate in candidates}
+    loaded = {candidate: _load(candidate, candidates, files, deep) for candidate in candidates}
     findings += [finding for each in loaded.values() for finding in each.findings]
 
     by_path: dict[str, File] = {}
@@ -145,12 +145,12 @@ def _survey_all(paths: list[str], excluded: Exclusions) -> tuple[list[Survey], l
     return surveys, findings
 
 
-def _load(candidate: Candidate, candidates: list[Candidate], files: FileCache) -> _Outcome:
+def _load(candidate: Candidate, candidates: list[Candidate], files: FileCache, deep: bool) -> _Outcome:
     if candidate.layout is SINGLE_FILE or not candidate.layout.holds_weights:
         members = load_files(candidate, files)
         if candidate.is_training_state or not members or members[0].format == FileFormat.UNKNOWN:
             return _Outcome(members)
-    checkpoint = confirmed(load_checked(candidate, files, WeightChoice()))
+    checkpoint = confirmed(load_checked(candidate, files, WeightChoice(is_for_a_look=not deep)))
     members = list(checkpoint.files)
     if _is_spare_index(candidate, checkpoint, candidates):
         message = "none of its shards is here, but the folder has the model in another form"

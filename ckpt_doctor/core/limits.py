@@ -17,6 +17,7 @@ DEFAULTS: Mapping[str, int] = {
     "values": 10_000_000,
     "header-bytes": 100_000_000,
     "expansion": 100,
+    "chunks": 2_500_000,
     "nesting": 4,
     "members": 100_000,
     "inflated-bytes": 50_000_000_000,

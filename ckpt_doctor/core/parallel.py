@@ -9,6 +9,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 DEFAULT_JOBS = 4
+REQUESTS_AT_ONCE = 16
+"""For the small reads of remote files, each of which mostly waits."""
 
 Progress = Callable[[int, int], None]
 """Called with the bytes done and the bytes in all."""
@@ -29,3 +31,8 @@ def in_threads(work: Callable[[T], R], items: Iterable[T], jobs: int) -> Generat
             yield pending.popleft().result()
     finally:
         threads.shutdown(cancel_futures=True)
+
+
+def reading_each(read: Callable[[T], R], items: Iterable[T], is_remote: bool) -> list[R]:
+    """Do many small reads. Parsing holds the interpreter's lock, so threads pay only where each request is slow."""
+    return list(in_threads(read, items, REQUESTS_AT_ONCE) if is_remote else map(read, items))

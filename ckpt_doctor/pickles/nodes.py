@@ -51,6 +51,12 @@ class Call:
         return not (self.states is None and self.entries is None and self.elements is None)
 
 
+class Record(Call):
+    """An object whose state, in `entries`, is only numbers, text and sequences of integers. See `records.py`."""
+
+    __slots__ = ()
+
+
 class Mapping:
     """A dict, as key, value, key, value: hashing a deep tuple would crash the interpreter."""
 

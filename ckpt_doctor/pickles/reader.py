@@ -3,8 +3,10 @@
 import codecs
 import pickle as op
 import struct
+import sys
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import repeat
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, corrupt, error
@@ -12,6 +14,8 @@ from ckpt_doctor.core.help import COPY_AGAIN
 from ckpt_doctor.core.limits import limit, over_limit
 from ckpt_doctor.core.values.descent import collector_paused
 from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Pickle, Python2Text, Set, Tampering
+
+_MEMOIZE = op.MEMOIZE[0]
 
 
 def read_pickle(data: bytes, path: str, start: int = 0, dialect: "dict[bytes, _Handler] | None" = None) -> Pickle:
@@ -32,7 +36,7 @@ def read_pickle(data: bytes, path: str, start: int = 0, dialect: "dict[bytes, _H
         message = f"the pickle breaks off after {len(data) - start:,} bytes"
         result.fault = error(Code.TRUNCATED, path, message, COPY_AGAIN)
     except (IndexError, KeyError, ValueError, OverflowError) as failure:
-        reasons: dict[type, str] = {IndexError: "a value is missing", KeyError: "a reference leads nowhere"}
+        reasons: dict[type, str] = dict.fromkeys((IndexError, KeyError), "it refers to a value that it does not have")
         reason = reasons.get(type(failure), str(failure)[:200])
         result.fault = corrupt(path, f"the pickle is malformed near its byte {machine.position:,}: {reason}").finding
         is_no_opcode = any(_HANDLER_BY_BYTE[byte] is _unknown for byte in result.opcodes)
@@ -49,33 +53,59 @@ class _RanOut(Exception):
     pass
 
 
+class _SparseMemo(dict[int, Node]):
+    """A memo whose numbers have gaps. Nearly every other is a list, which takes a tenth of the memory."""
+
+    def append(self, node: Node) -> None:
+        self[len(self)] = node
+
+
 class Machine:
-    __slots__ = ("data", "deepest", "marked", "memo", "nodes_left", "path", "position", "result", "stack")
+    __slots__ = (
+        "data",
+        "deepest",
+        "earned_opcodes",
+        "marked",
+        "memo",
+        "nodes_left",
+        "path",
+        "position",
+        "result",
+        "stack",
+    )
 
     def __init__(self, data: bytes, path: str, start: int) -> None:
         self.data, self.path, self.position = data, path, start
         self.stack: list[Node] = []
         self.marked: list[list[Node]] = []
-        self.memo: dict[int, Node] = {}
+        self.memo: list[Node] | _SparseMemo = []
+        self.earned_opcodes = 0
+        """How many a dialect allows beyond the limit."""
         self.nodes_left, self.deepest = limit("nodes"), limit("depth")
         self.result = Pickle()
 
     def run(self, handlers: "list[_Handler]") -> None:
         data, size, saw = self.data, len(self.data), self.result.opcodes.add
-        for _ in range(limit("opcodes")):
-            position = self.position
-            if position >= size:
-                raise _RanOut
-            opcode = data[position]
-            self.position = position + 1
-            saw(opcode)
-            handlers[opcode](self)
+        allowed = limit("opcodes")
+        while allowed:
+            for _ in repeat(None, min(allowed, sys.maxsize)):
+                position = self.position
+                if position >= size:
+                    raise _RanOut
+                opcode = data[position]
+                self.position = position + 1
+                saw(opcode)
+                if opcode == _MEMOIZE:  # A third of all opcodes from protocol 4 on.
+                    self.memo.append(self.stack[-1])
+                else:
+                    handlers[opcode](self)
+            allowed, self.earned_opcodes = self.earned_opcodes, 0
         raise over_limit("opcodes", self.path, "the pickle has too many opcodes")
 
     def read_nested(self) -> Node:
         """Parse a whole pickle that interrupts this one, and give its root. What it does counts as done by this one."""
         outer, start = (self.stack, self.marked, self.memo), self.position
-        self.stack, self.marked, self.memo = [], [], {}
+        self.stack, self.marked, self.memo = [], [], []
         with suppress(_Stop):
             self.run(_HANDLER_BY_BYTE)
         self.stack, self.marked, self.memo = outer
@@ -103,6 +133,15 @@ class Machine:
         if self.nodes_left < 0:
             raise over_limit("nodes", self.path, "the pickle builds too many objects")
         self.stack.append(node)
+
+    def remember(self, index: int) -> None:
+        """Put the top of the stack into the memo."""
+        if type(self.memo) is list and index > len(self.memo):
+            self.memo = _SparseMemo(enumerate(self.memo))
+        if index == len(self.memo):
+            self.memo.append(self.stack[-1])
+        else:
+            self.memo[index] = self.stack[-1]
 
     def pop_marked(self) -> list[Node]:
         values, self.stack = self.stack, self.marked.pop()
@@ -201,7 +240,11 @@ def _put(layout: str) -> _Handler:
     unpack, size = struct.Struct(layout).unpack_from, struct.calcsize(layout)
 
     def put(m: Machine) -> None:
-        m.memo[unpack(m.data, m.position)[0]] = m.stack[-1]
+        (index,) = unpack(m.data, m.position)
+        if index == len(m.memo):
+            m.memo.append(m.stack[-1])
+        else:
+            m.remember(index)
         m.position += size
 
     return put
@@ -337,10 +380,10 @@ HANDLERS: dict[bytes, _Handler] = {
     op.SETITEM: lambda m: _fill(m, "SETITEM", "entries", m.pop_last(2)),
     op.SETITEMS: lambda m: _fill(m, "SETITEM", "entries", _paired(m.pop_marked())),
     op.BUILD: lambda m: _fill(m, "BUILD", "states", m.pop_last(1)),
-    op.PUT: lambda m: m.memo.__setitem__(_text_index(m), m.stack[-1]),
+    op.PUT: lambda m: m.remember(_text_index(m)),
     op.BINPUT: _put("B"),
     op.LONG_BINPUT: _put("<I"),
-    op.MEMOIZE: lambda m: m.memo.__setitem__(len(m.memo), m.stack[-1]),
+    op.MEMOIZE: lambda m: m.memo.append(m.stack[-1]),
     op.GET: lambda m: m.stack.append(m.memo[_text_index(m)]),
     op.BINGET: _get("B"),
     op.LONG_BINGET: _get("<I"),

@@ -8,7 +8,7 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, error
 from ckpt_doctor.core.help import COPY_AGAIN, MEMBER_AS_PATH
 from ckpt_doctor.core.io.sources import Reader, Source
-from ckpt_doctor.core.parallel import in_threads
+from ckpt_doctor.core.parallel import reading_each
 from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.formats.safetensors import load_safetensors
 from ckpt_doctor.loaders.formats.signatures import (
@@ -28,7 +28,6 @@ from ckpt_doctor.loaders.formats.torch.zip import PickleCache, load_unzipped, lo
 from ckpt_doctor.pickles.skimming import Likeness, skim
 
 T = TypeVar("T")
-_FILES_AT_ONCE = 16
 _NUMPY_NAME = re.compile(r".+\.np[yz]")
 
 
@@ -67,10 +66,7 @@ class FileCache:
 
     def load_all(self, sources: Iterable[Source]) -> list[File]:
         sources = list(sources)
-        # Parsing holds the interpreter's lock, so threads pay only where each request is slow.
-        if any(source.is_remote for source in sources):
-            return list(in_threads(self.load, sources, _FILES_AT_ONCE))
-        return [self.load(source) for source in sources]
+        return reading_each(self.load, sources, any(source.is_remote for source in sources))
 
     def _by_content(self, reader: Reader) -> File:
         source = reader.source

@@ -6,7 +6,7 @@ from functools import partial
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, corrupt, error
 from ckpt_doctor.core.help import Help, command
-from ckpt_doctor.core.io.sources import InMemory, Reader
+from ckpt_doctor.core.io.sources import InMemory, Reader, Source
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.tensors.recipes import RawStorage
 from ckpt_doctor.core.values.tree import Value
@@ -51,6 +51,16 @@ def _load_joblib(reader: Reader, plain: Pickle, is_nested: bool) -> File:
         file.findings.append(failure.finding)
     if plain.calls and plain.globals.keys() - file.pickles[0].globals.keys():
         file.pickles.append(plain)
+    return file
+
+
+def file_of_pickle(source: Source, pickle: Pickle) -> File:
+    """The file that is nothing but this plain pickle."""
+    file = File(source, FileFormat.PICKLE, pickles=[pickle])
+    try:
+        _read_plain(file, PickleStream(InMemory(source.path, b""), 0, 0), is_nested=False)
+    except CheckpointError as failure:
+        file.findings.append(failure.finding)
     return file
 
 

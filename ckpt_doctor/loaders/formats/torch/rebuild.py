@@ -6,9 +6,9 @@ from ckpt_doctor.core.findings import corrupt
 from ckpt_doctor.core.values.descent import PENDING, Allowance, Descent, Rewriter, collector_paused
 from ckpt_doctor.core.values.tree import Array, Instance, Members, Ordered, Size, Symbol, Value, as_key
 from ckpt_doctor.loaders.formats.torch import numpy_calls, tensor_calls
-from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Pickle, Python2Text, Set, pairs
+from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Pickle, Python2Text, Record, Set, pairs
 
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes, bytearray, Python2Text})
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes, bytearray, Python2Text, Record})
 _RENAMED = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
 

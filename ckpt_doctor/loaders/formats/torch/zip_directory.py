@@ -14,6 +14,7 @@ _END = struct.Struct("<4s6xHII2x")
 _END64 = struct.Struct("<4s28xQQQ")
 _LOCATOR64 = struct.Struct("<4s4xQ4x")
 _ENTRY = struct.Struct("<4s4xHH4xIIIHHH8xI")
+CRC_IN_ENTRY, NAME_IN_ENTRY = 16, _ENTRY.size
 _HEADER = struct.Struct("<4s2xHH4xIIIHH")
 _DESCRIPTOR = b"PK\7\x08"
 _IN_EXTRA = 0xFFFFFFFF

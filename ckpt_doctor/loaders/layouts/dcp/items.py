@@ -1,127 +1,110 @@
-"""Reads the items of a distributed checkpoint as values. Each item is a torch zip inside a data file."""
+"""The values of a distributed checkpoint, from its entries and its data files."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import partial
+from operator import add
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, corrupt, error, refusal, warning
 from ckpt_doctor.core.help import FETCH_FROM_NODE
-from ckpt_doctor.core.io.storages import ZIP_HEADER_MAGIC, Storage
-from ckpt_doctor.core.tensors.coverage import CoverageFault, FaultKind, coverage_fault
-from ckpt_doctor.core.tensors.operations import placed
-from ckpt_doctor.core.tensors.recipes import LazyPieces, Piece, Tensor
+from ckpt_doctor.core.tensors.coverage import Chunk, CoverageFault, FaultKind, coverage_fault
+from ckpt_doctor.core.tensors.recipes import Box, LazyPieces, Piece, Shape, Tensor
 from ckpt_doctor.core.values.descent import Allowance
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.formats.detection import FileCache
-from ckpt_doctor.loaders.formats.file import File
-from ckpt_doctor.loaders.formats.torch.zip import load_zip
+from ckpt_doctor.loaders.layouts.dcp.data_files import DataFiles, Wanted
 from ckpt_doctor.loaders.layouts.dcp.metadata import Entry, Item
 
-_OTHER_SAVE = "it is from another save than .metadata: use files from one and the same save"
-
-
-def read_pieces(values: Iterable[Value]) -> None:
-    """Read and check the items of the tensors among the values now, so that using them later raises nothing."""
-    for value in values:
-        if isinstance(value, Tensor) and isinstance(value.pieces, LazyPieces):
-            _ = value.pieces.built
+_COUNTERS_OF_A_REMOTE_FILE = 2
 
 
 class ItemReader:
-    """`path` is the checkpoint's, and `data` its data files by name."""
+    """`path` is the checkpoint's."""
 
-    def __init__(self, path: str, metadata_path: str, data: dict[str, File], files: FileCache) -> None:
-        self._path, self._metadata_path, self._data, self._files = path, metadata_path, data, files
+    def __init__(self, path: str, metadata_path: str, entries: dict[str, Entry], data: DataFiles) -> None:
+        self._path, self._metadata_path, self._entries, self._data = path, metadata_path, entries, data
         self.findings: list[Finding] = []
         """Damage that was met, in items that may or may not be weights."""
         self.values: list[Value] = []
+        self._names: dict[int, str] = {}
+        """The name of each tensor among the values, by the id of its pieces."""
+        self._faults: dict[tuple[Shape, tuple[Chunk, ...]], CoverageFault | None] = {}
 
-    def state(self, entries: dict[str, Entry]) -> dict[Value, Value]:
+    def state(self) -> dict[Value, Value]:
         """The nested state that was saved. No tensor's item is read yet."""
-        self._check_files(entries)
-        self.values = [self._value(name, entry) for name, entry in entries.items()]
-        places = (entry.place for entry in entries.values())
+        self._check_files()
+        others = self._data.values(_only_item(entry) for entry in self._entries.values() if entry.dtype is None)
+        for name, entry in self._entries.items():
+            value = others[_only_item(entry)] if entry.dtype is None else self._tensor(name, entry)
+            if isinstance(value, CheckpointError):
+                self._report_once(value.finding)
+                value = None
+            elif entry.dtype is not None:
+                self._names[id(value.pieces)] = name
+            self.values.append(value)
+        places = (entry.place for entry in self._entries.values())
         return _nested(list(zip(places, self.values, strict=True)), self._metadata_path)
 
-    def step_counters(self, entries: dict[str, Entry]) -> list[Tensor]:
-        """Each stored copy of each of the optimizer's step counters."""
-        counters = []
-        for name, entry in entries.items():
-            if entry.place[-1] == "step" and "state" in entry.place and entry.dtype and not entry.shape:
-                for chunk, first in entry.items.items():
-                    for item in (first, *entry.replicas):
-                        counters.append(self._value(name, replace(entry, items={chunk: item})))
-        return counters
+    def check_chunks(self, values: Iterable[Value]) -> None:
+        """Read and check the items of the tensors among the values now, so that using them later raises nothing."""
+        tensors = [value for value in values if isinstance(value, Tensor) and isinstance(value.pieces, LazyPieces)]
+        self._data.read_ahead(self._chunks_of(tensors))
+        for tensor in tensors:
+            len(tensor.pieces)
 
-    def _check_files(self, entries: dict[str, Entry]) -> None:
-        items: dict[str, list[Item]] = {}
-        for item in (item for entry in entries.values() for item in entry.items.values()):
-            items.setdefault(item.file, []).append(item)
-        for name, inside in items.items():
-            if name not in self._data:
-                self.findings.append(self._missing(name))
+    def check_one_chunk_a_file(self, values: Iterable[Value]) -> None:
+        """As `check_chunks`, but only for each file's last one. In a file of another save, that is likely to differ."""
+        chunks = self._chunks_of(value for value in values if isinstance(value, Tensor))
+        self._data.read_ahead({chunk.item.file: chunk for chunk in sorted(chunks)}.values())
+
+    def step_counters(self) -> list[Tensor]:
+        """Each stored copy of each of the optimizer's step counters. Of a remote file, only the first few."""
+        by_file: dict[str, list[Tensor]] = {}
+        for name, entry in self._entries.items():
+            if not (entry.place[-1] == "step" and "state" in entry.place and entry.dtype and not entry.shape):
                 continue
-            file = self._data[name]
-            file.get_storages = partial(self._storages, inside)
+            for chunk, first in entry.items.items():
+                for item in (first, *entry.replicas):
+                    copy = Entry(entry.place, entry.dtype, items={chunk: item})
+                    by_file.setdefault(item.file, []).append(self._tensor(name, copy))
+        most = _COUNTERS_OF_A_REMOTE_FILE if self._data.is_remote else None
+        return [counter for counters in by_file.values() for counter in counters[:most]]
+
+    def _check_files(self) -> None:
+        items: dict[str, list[Item]] = {}
+        for entry in self._entries.values():
+            for item in entry.items.values():
+                items.setdefault(item.file, []).append(item)
+        for name, inside in items.items():
+            if name not in self._data.files:
+                self.findings.append(self._data.missing(name))
+                continue
+            file = self._data.files[name]
+            file.get_storages = partial(self._data.storages, inside)
             if file.source.size < (end := max(item.offset + item.length for item in inside)):
                 message = f"the file has {file.source.size:,} bytes, but .metadata describes {end:,}"
                 file.findings.append(error(Code.TRUNCATED, file.path, message, "copy the file again"))
-        replicas = {item.file for entry in entries.values() for item in entry.replicas}
-        for name, file in self._data.items():
+        replicas = {item.file for entry in self._entries.values() for item in entry.replicas}
+        for name, file in self._data.files.items():
             if name not in items and name not in replicas and file.source.size > 1 << 16:
                 message = ".metadata does not mention this file, so it is left from another save"
                 file.findings.append(warning(Code.UNFINISHED_SAVE, file.path, message, "move it away"))
 
-    def _missing(self, name: str) -> Finding:
-        if "/" in name:
-            return corrupt(self._metadata_path, f"it names {name}, which is not a file in its own folder").finding
-        return error(
-            Code.MISSING_FILE,
-            f"{self._path}/{name}",
-            ".metadata lists it, but it is missing",
-            FETCH_FROM_NODE,
+    def _tensor(self, name: str, entry: Entry) -> Tensor:
+        assert entry.dtype is not None
+        if fault := self._coverage_fault(entry):
+            self._report_once(self._uncovered(name, fault).finding)
+        # Each piece takes a read of its item's zip, and two thirds of the items are Adam moments.
+        return Tensor(
+            entry.dtype, entry.shape, LazyPieces(entry.shape, partial(self._pieces, name, entry)), entry.dtype
         )
 
-    def _open(self, item: Item) -> File:
-        if item.file not in self._data:
-            raise CheckpointError(self._missing(item.file))
-        file = self._data[item.file]
-        if item.offset + item.length > file.source.size:
-            file.require_intact()
-        with file.source.open() as reader:
-            if reader.read(item.offset, min(4, item.length)) != ZIP_HEADER_MAGIC:
-                if reader.read(8, 1) == b"{":
-                    message = "its items are stored as safetensors"
-                    raise refusal(
-                        Code.UNSUPPORTED_LAYOUT, file.path, message, "load it with torch.distributed.checkpoint"
-                    )
-                raise refusal(Code.MIXED_SHARDS, file.path, f"no item starts at byte {item.offset:,}", _OTHER_SAVE)
-            inner = load_zip(reader, self._files.pickles, item.offset, item.offset + item.length)
-        file.pickles += [pickle for pickle in inner.pickles if pickle not in file.pickles]
-        if inner.errors and inner.errors[0].code == Code.TRUNCATED:
-            raise refusal(
-                Code.MIXED_SHARDS, file.path, f"no item ends at byte {item.offset + item.length:,}", _OTHER_SAVE
-            )
-        inner.require_intact()
-        return inner
-
-    def _storages(self, items: list[Item]) -> Iterator[Storage]:
-        return (storage for item in items for storage in self._open(item).get_storages())
-
-    def _value(self, name: str, entry: Entry) -> Value:
-        if entry.dtype is not None:
-            if fault := coverage_fault(entry.shape, list(entry.items)):
-                self._report_once(self._uncovered(name, fault).finding)
-            # Each piece takes a read of its item's zip, and two thirds of the items are Adam moments.
-            pieces = LazyPieces(entry.shape, partial(self._pieces, name, entry, fault))
-            return Tensor(entry.dtype, entry.shape, pieces, entry.dtype)
-        try:
-            return self._open(next(iter(entry.items.values()))).root
-        except CheckpointError as failure:
-            self._report_once(failure.finding)
-            return None
+    def _coverage_fault(self, entry: Entry) -> CoverageFault | None:
+        """Layers and moments are cut alike, so each way of cutting is checked once."""
+        cut = entry.shape, tuple(entry.items)
+        if cut not in self._faults:
+            self._faults[cut] = coverage_fault(*cut)
+        return self._faults[cut]
 
     def _report_once(self, finding: Finding) -> None:
         """Record the first finding of its kind for a file. One lost or foreign file spoils hundreds of items."""
@@ -134,18 +117,30 @@ class ItemReader:
             return refusal(Code.MISSING_FILE, self._path, message, FETCH_FROM_NODE)
         return corrupt(self._metadata_path, f"{name} {fault.text}")
 
-    def _pieces(self, name: str, entry: Entry, fault: CoverageFault | None) -> list[Piece]:
-        if fault:
+    def _chunks_of(self, tensors: Iterable[Tensor]) -> Iterator[Wanted]:
+        for name in filter(None, (self._names.get(id(tensor.pieces)) for tensor in tensors)):
+            yield from self._wanted(name, self._entries[name])
+
+    def _wanted(self, name: str, entry: Entry) -> list[Wanted]:
+        """A tensor's chunks in order. Raises `CheckpointError` unless they cover it."""
+        assert entry.dtype is not None
+        if fault := self._coverage_fault(entry):
             raise self._uncovered(name, fault)
-        pieces: list[Piece] = []
-        for chunk, item in sorted(entry.items.items()):
-            file = self._open(item)
-            part = file.root
-            if not isinstance(part, Tensor) or (part.shape, part.stored) != (chunk.shape, entry.dtype):
-                message = f"the item at byte {item.offset:,} is not {name}'s {entry.dtype} chunk of {list(chunk.shape)}"
-                raise refusal(Code.MIXED_SHARDS, file.path, message, _OTHER_SAVE)
-            pieces += placed(part, chunk.origin)
-        return pieces
+        return [Wanted(item, name, entry.dtype, chunk.shape) for chunk, item in sorted(entry.items.items())]
+
+    def _pieces(self, name: str, entry: Entry) -> list[Piece]:
+        parts = self._data.boxes(self._wanted(name, entry))
+        placed = zip(sorted(entry.items), parts, strict=True)
+        return [_moved(box, chunk.origin) for chunk, boxes in placed for box in boxes]
+
+
+def _only_item(entry: Entry) -> Item:
+    return next(iter(entry.items.values()))
+
+
+def _moved(box: Box, origin: Shape) -> Box:
+    moved = tuple(map(add, origin, box.origin)) if any(box.origin) else origin
+    return Box(box.storage, box.offset, box.shape, box.strides, moved, box.conj, box.neg)
 
 
 def _nested(values: list[tuple[tuple[str | int, ...], Value]], path: str) -> dict[Value, Value]:

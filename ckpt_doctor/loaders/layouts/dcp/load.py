@@ -8,6 +8,7 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, refusal
 from ckpt_doctor.core.help import FETCH_FROM_NODE
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.parallel import reading_each
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import counted
 from ckpt_doctor.loaders.discovery import names
@@ -16,8 +17,9 @@ from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
 from ckpt_doctor.loaders.layouts.dcp.checks import check_step_counters
-from ckpt_doctor.loaders.layouts.dcp.items import ItemReader, read_pieces
-from ckpt_doctor.loaders.layouts.dcp.metadata import read_entries
+from ckpt_doctor.loaders.layouts.dcp.data_files import DataFiles
+from ckpt_doctor.loaders.layouts.dcp.items import ItemReader
+from ckpt_doctor.loaders.layouts.dcp.metadata import Metadata, joined_entries, load_metadata
 from ckpt_doctor.loaders.layouts.megatron import torch_dist
 from ckpt_doctor.loaders.layouts.rank_checks import check_ranks
 from ckpt_doctor.loaders.layouts.state_dicts import find_step, find_weights
@@ -30,12 +32,15 @@ _RANK_IN_NAME = re.compile(r"__([0-9]{1,9})[_.]")
 class _DistributedCheckpoint(Checkpoint):
     step_counters: Sequence[Tensor] = ()
     """Adam's. They date the files that they lie in."""
+    is_sampled: bool = False
+    """Whether only one chunk of each file was read."""
 
 
 def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkpoint:
     sources = candidate.sources
-    loaded = files.load_all(source for name, source in sources.items() if name.endswith(".metadata"))
-    metadata = [replace(f, format=FileFormat.DCP_METADATA) if f.format == FileFormat.PICKLE else f for f in loaded]
+    describing = [source for name, source in sources.items() if name.endswith(".metadata")]
+    is_remote = any(source.is_remote for source in sources.values())
+    metadata = reading_each(lambda source: load_metadata(source, files), describing, is_remote)
     data = {name: File(source, FileFormat.DCP_DATA) for name, source in sources.items() if name.endswith(".distcp")}
     title = f"torch distributed checkpoint, {counted(len(data), 'data file')}"
     folders = [_model_folder(folder) for folder in candidate.folders]
@@ -43,25 +48,31 @@ def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkp
         candidate.path,
         "dcp",
         title,
-        [*metadata, *data.values()],
+        [*(each.file for each in metadata), *data.values()],
         folders,
         world_size=max(_ranks_in(candidate), default=0) + 1,
     )
     try:
-        entries = read_entries(_describing(candidate, metadata))
+        entries = joined_entries(_describing(candidate, metadata))
     except CheckpointError as failure:
         return checkpoint.stopped_by(failure.finding)
-    items = ItemReader(candidate.path, metadata[0].path, data, files)
+    described_in = metadata[0].file.path
+    items = ItemReader(candidate.path, described_in, entries, DataFiles(candidate.path, described_in, data, files))
+    is_sampled = is_remote and choice.is_for_a_look
     try:
-        state = items.state(entries)
-        checkpoint = replace(checkpoint, state=state, step=find_step(state), step_counters=items.step_counters(entries))
+        state = items.state()
+        counters = items.step_counters()
+        checkpoint = replace(
+            checkpoint, state=state, step=find_step(state), step_counters=counters, is_sampled=is_sampled
+        )
         if torch_dist.is_torch_dist(state):
             checkpoint = torch_dist.with_record(checkpoint, candidate.folders[0], files)
             weights = torch_dist.model_weights(state, choice.prefix, candidate.path)
         else:
             weights = find_weights(state, choice.key, candidate.path)
         is_ambiguous = weights.no_weights is not None and weights.no_weights.reason is Reason.SEVERAL
-        read_pieces(items.values if is_ambiguous else weights.tensors.values())
+        check_chunks = items.check_one_chunk_a_file if is_sampled else items.check_chunks
+        check_chunks(items.values if is_ambiguous else weights.tensors.values())
         checkpoint = checkpoint.holding(weights)
     except CheckpointError as failure:
         checkpoint = checkpoint.stopped_by(failure.finding)
@@ -69,11 +80,13 @@ def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkp
 
 
 def check(checkpoint: _DistributedCheckpoint, files: FileCache) -> Checkpoint:
-    checked = check_ranks(checkpoint, repeats_ties=True)
+    checked = checkpoint if checkpoint.is_sampled else check_ranks(checkpoint, repeats_ties=True)
     if checked.faults:
         return checked
     try:
-        return checked.adding(faults=check_step_counters(checkpoint.step_counters, checkpoint.step))
+        return checked.adding(
+            faults=check_step_counters(checkpoint.step_counters, checkpoint.step, checkpoint.files[0].source.is_remote)
+        )
     except CheckpointError as failure:  # Damage in the optimizer's items does not touch the weights.
         return checked.adding(findings=[failure.finding])
 
@@ -83,13 +96,13 @@ def _model_folder(folder: Folder) -> Folder:
     return folder.parent if folder.parent and folder.name.startswith("pytorch_model_fsdp") else folder
 
 
-def _describing(candidate: Candidate, metadata: list[File]) -> list[File]:
+def _describing(candidate: Candidate, metadata: list[Metadata]) -> list[Metadata]:
     """The files that describe the checkpoint: the joint `.metadata`, or else one of each rank."""
     if not metadata:
         message = "it is missing: it is written last, so the save did not finish, or it lies on rank 0's node"
         help = "fetch it from that node, or use an earlier checkpoint"
         raise refusal(Code.MISSING_FILE, f"{candidate.path}/{names.DCP_METADATA}", message, help)
-    if joint := [file for file in metadata if file.source.name == names.DCP_METADATA]:
+    if joint := [each for each in metadata if each.file.source.name == names.DCP_METADATA]:
         return joint
     _require_metadata_of_each_rank(candidate)
     return metadata
