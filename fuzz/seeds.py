@@ -3,6 +3,7 @@
 import io
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fuzz.targets import DCP, FIXTURES
 
@@ -12,8 +13,6 @@ CRASHED = FIXTURES / "hf4.38-crash-zero2-w2" / "input" / "tmp-checkpoint-4"
 def seeds(target: str) -> Iterator[bytes]:
     if target in _WRITTEN_BY:
         yield from _WRITTEN_BY[target]()
-    elif target == "dcp":
-        yield (DCP / ".metadata").read_bytes()
     elif target == "log":
         yield from (path.read_bytes()[:2000] for path in sorted(FIXTURES.glob("*/train.log")))
     elif target == "safetensors":
@@ -89,11 +88,40 @@ def _saved_by_numpy() -> Iterator[bytes]:
 
 
 def _exported_configs() -> Iterator[bytes]:
+    import pickle
+
     import torch
 
+    from tests.support.carriers import agent_of, members_of
+
+    yield members_of(agent_of({"layer": pickle.dumps(torch.nn.ReLU)}))["data"]
     torch.export.save(torch.export.export(torch.nn.Linear(2, 2), (torch.ones(1, 2),)), buffer := io.BytesIO())
     members = zipfile.ZipFile(buffer)
     yield from (members.read(name) for name in members.namelist() if name.endswith("weights_config.json"))
 
 
-_WRITTEN_BY = {"archive": _archives, "joblib": _saved_by_joblib, "numpy": _saved_by_numpy, "export": _exported_configs}
+def _dcp_metadata() -> Iterator[bytes]:
+    """The bundled metadata, cut down to one entry at a time. All of it takes too long to parse."""
+    import pickle
+
+    from torch.distributed.checkpoint import FileSystemReader
+
+    whole = FileSystemReader(DCP).read_metadata()
+    by_kind = {type(entry): name for name, entry in reversed(whole.state_dict_metadata.items())}
+    for name in by_kind.values():
+        part = replace(
+            whole,
+            state_dict_metadata={name: whole.state_dict_metadata[name]},
+            planner_data={name: whole.planner_data[name]},
+            storage_data={index: place for index, place in whole.storage_data.items() if index.fqn == name},
+        )
+        yield pickle.dumps(part)
+
+
+_WRITTEN_BY = {
+    "dcp": _dcp_metadata,
+    "archive": _archives,
+    "joblib": _saved_by_joblib,
+    "numpy": _saved_by_numpy,
+    "export": _exported_configs,
+}

@@ -59,7 +59,7 @@ def _holds_a_pickle(name: str, data: bytes) -> bool:
     return bool(coverage.risk_only)
 
 
-def _is_an_array(name: str, data: bytes) -> bool:
+def _is_either(name: str, data: bytes) -> bool:
     return _is_intact(name, data) | _holds_a_pickle(name, data)
 
 
@@ -106,9 +106,10 @@ def _as_safetensors_header(data: bytes) -> bytes:
     return struct.pack("<Q", len(data)) + data + bytes(48)
 
 
-def _as_weights_config(data: bytes) -> bytes:
+def _as_json_members(data: bytes) -> bytes:
+    """As the list of a .pt2's weights, and as the settings of a stable-baselines3 agent."""
     weights = {f"data/weights/weight_{key}": bytes(range(16)) for key in range(2)}
-    return _zipped({"data/weights/model_weights_config.json": data, **weights, "archive_format": b"pt2"})
+    return _zipped({"data/weights/model_weights_config.json": data, **weights, "data": data, "archive_format": b"pt2"})
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,6 @@ TARGETS = {
     "log": Harness("train.log", _is_a_log, run_commands=_repair_with),
     "archive": Harness("in.zip", _holds_a_pickle),
     "joblib": Harness("in.joblib", _is_intact),
-    "numpy": Harness("in.npy", _is_an_array),
-    "export": Harness("in.pt2", _is_intact, _as_weights_config),
+    "numpy": Harness("in.npy", _is_either),
+    "export": Harness("in.pt2", _is_either, _as_json_members),
 }

@@ -6,6 +6,7 @@ import pickletools
 import random
 import venv
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -14,7 +15,7 @@ from safetensors.torch import save
 import ckpt_doctor
 from ckpt_doctor import scan
 from ckpt_doctor.pickles import skimming
-from tests.support.carriers import WritesMarker, tar_of, torch_bytes, write_case, written, zip_of
+from tests.support.carriers import WritesMarker, agent_of, tar_of, torch_bytes, write_case, written, zip_of
 from tests.support.cases import copy_of
 from tests.support.program import doctor
 
@@ -86,6 +87,15 @@ def test_only_git_real_environments_and_caches_are_passed_over(tmp_path, dangero
     assert [each.path for each in scan(tmp_path).errors] == [f"{tmp_path}/.venv/models/a.pt"]
 
 
+@pytest.mark.parametrize("link", [".git", "__pycache__", ".alias"])
+@pytest.mark.parametrize("place", ["payload", ".payload"])
+def test_a_link_that_is_passed_over_does_not_hide_its_target(tmp_path, dangerous, link, place):
+    write_case(tmp_path, CLEAN | {f"{place}/a.zip": zip_of({"a.pt": dangerous})})
+    (tmp_path / link).symlink_to(place)
+
+    assert codes(scan(tmp_path)) == [("dangerous-global", "error")]
+
+
 def encrypted_zip():
     data = bytearray(zip_of({"model.pt": b"secret words"}))
     data[data.index(b"PK\1\2") + 8] |= 1
@@ -101,8 +111,10 @@ def encrypted_zip():
         ("cut.zip", zip_of({"model.pt": b"words"})[:-30]),
         ("cut.pt.gz", b"\x1f\x8b\x08" + bytes(7)),
         ("model.joblib", b"version https://git-lfs.github.com/spec/v1\n"),
+        ("ppo.zip", agent_of({"lr_schedule": cloudpickle.dumps(lambda progress: progress)})),
         ("hook.pth", b"import sys; sys.flags\n"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_could_run_code_and_was_not_examined_is_a_warning_or_with_strict_an_error(tmp_path, name, data):
     write_case(tmp_path, CLEAN | {name: data})

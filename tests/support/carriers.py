@@ -1,8 +1,10 @@
 """One pickle in every container and under every odd name. Loaded, it would create a marker file."""
 
+import base64
 import bz2
 import gzip
 import io
+import json
 import lzma
 import os
 import pickle
@@ -73,6 +75,12 @@ def _exported(value):
     return zip_of(members | {inputs: torch_bytes(value)}, zipfile.ZIP_STORED)
 
 
+def agent_of(pickles):
+    """A zip as stable-baselines3 writes it, with these pickles among its settings."""
+    settings = {key: {":type:": "", ":serialized:": base64.b64encode(data).decode()} for key, data in pickles.items()}
+    return zip_of({"data": json.dumps(settings | {"gamma": 0.99}, indent=4), "policy.pth": torch_bytes({})})
+
+
 def _added_to_a_torch_file(value):
     return zip_of(members_of(torch_bytes({"w": torch.ones(2)})) | {"archive/extra.pkl": pickle.dumps(value)})
 
@@ -89,6 +97,7 @@ PAYLOADS = {
     "in_array.joblib": lambda value: _joblib([np.arange(5.0), _objects(value)]),
     "compressed.joblib": lambda value: _joblib([np.arange(5.0), value], compress=3),
     "compressed.pkl": lambda value: _joblib([np.arange(5.0), value], compress=("lzma", 1)),
+    "agent.zip": lambda value: agent_of({"policy_class": pickle.dumps(value)}),
     "exported.pt2": _exported,
     "extra_member.pt": _added_to_a_torch_file,
 }

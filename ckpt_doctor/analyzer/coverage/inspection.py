@@ -9,11 +9,14 @@ from ckpt_doctor.core.findings import CheckpointError, Finding, error
 from ckpt_doctor.core.io.compression import Codec
 from ckpt_doctor.core.io.members import Inflated, release_inflated
 from ckpt_doctor.core.io.sources import Source
+from ckpt_doctor.core.limits import applying
+from ckpt_doctor.core.text import listed
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.exclusions import Exclusions
 from ckpt_doctor.loaders.formats import signatures
 from ckpt_doctor.loaders.formats.containers.archives import Member, container_of, open_archive
 from ckpt_doctor.loaders.formats.containers.arrays import is_plain_array, load_npy
+from ckpt_doctor.loaders.formats.containers.stable_baselines import may_be_settings, pickles_in
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.formats.signatures import HEAD_SIZE, Nature, Signature, signature_of
@@ -21,7 +24,8 @@ from ckpt_doctor.pickles.nodes import Pickle
 from ckpt_doctor.pickles.skimming import Likeness, is_surely_no_pickle, skim
 
 _OR_EXCLUDE = "or pass over it with --exclude"
-_LARGEST_REMOTE_STREAM = 100_000_000
+_LARGEST_DOWNLOAD = 100_000_000
+_MOST_REMOTE_MEMBERS = 2_000
 _LONGEST_PATH_FILE = 1 << 20
 
 
@@ -132,10 +136,20 @@ class Inspector:
         kind = container_of(source.name, head)
         if kind is None:
             return None
-        if kind.codec and source.is_remote and source.size > _LARGEST_REMOTE_STREAM and not self._coverage.is_strict:
-            reason = f"{kind.title} that would have to be downloaded whole"
-            self._coverage.not_examined(source.path, reason, f"add --strict to have it read, {_OR_EXCLUDE}")
-            return None
+        if not source.is_remote or source.enclosure or source.size <= _LARGEST_DOWNLOAD or self._coverage.is_strict:
+            return self._take_archive(source, kind, file)
+        try:
+            if kind.codec is None:
+                with applying({"members": _MOST_REMOTE_MEMBERS, "inflated-bytes": _LARGEST_DOWNLOAD}):
+                    return self._take_archive(source, kind, file)
+        except CheckpointError as failure:
+            if failure.finding.code != Code.OVER_LIMIT:
+                raise
+        reason = f"{kind.title} of which much would have to be downloaded"
+        self._coverage.not_examined(source.path, reason, f"add --strict to have it read, {_OR_EXCLUDE}")
+        return None
+
+    def _take_archive(self, source: Source, kind: Signature, file: File | None) -> str | None:
         try:
             archive = open_archive(source, kind)
             if archive.is_one_stream:
@@ -183,6 +197,9 @@ class Inspector:
             head = source.peek(0, HEAD_SIZE)
             if isinstance(source, Inflated) and source.recorded_size and source.damage:
                 self.could_not_read(source.path, source.damage.finding)
+            if may_be_settings(source.name, head) and (pickles := pickles_in(source)):
+                self._take_agent(source, pickles)
+                return None
             if is_plainly_harmless(source.name, head):
                 return NO_PICKLE
             return self._inspect(source, head, is_aside=True, only_code=only_code)
@@ -190,6 +207,20 @@ class Inspector:
             if failure.finding.is_about_access:
                 raise  # The limits are the whole archive's.
             return self.could_not_read(source.path, failure.finding)
+
+    def _take_agent(self, settings: Source, pickles: list[Source]) -> None:
+        """Judge the pickles of a stable-baselines3 agent. A schedule may be a function, whose code we cannot judge."""
+        functions = []
+        for source in pickles:
+            file = self._load(source, head := source.peek(0, HEAD_SIZE), signature_of(head))
+            modules = {name.module for pickle in file.pickles for name in pickle.globals.values()} if file else set()
+            if any(module.startswith("cloudpickle") for module in modules):
+                functions.append(source.name)
+            elif file is not None:
+                self._coverage.add(file, is_aside=True)
+        if functions:
+            reason = f"Python code that cloudpickle saved, in {listed(functions)}"
+            self._coverage.not_examined(settings.path, reason, "replace those with custom_objects when you load it")
 
     def _name(self, source: Source, head: bytes, signature: Signature | None) -> str | None:
         """What a file is that holds no pickle which we can read."""
@@ -210,6 +241,7 @@ class Inspector:
         elif signature is signatures.NPY:
             return "a numpy array without objects"
         elif signature.nature is Nature.FOREIGN or signature is signatures.LFS_POINTER:
+            self._coverage.unread.append(f"{source.path} ({signature.title.partition(',')[0]})")
             return signature.title
         else:
             return NO_PICKLE

@@ -21,7 +21,7 @@ class Coverage:
     skipped: list[SkippedReport] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
-    """The skipped paths whose content is not known."""
+    """The skipped paths whose content is not known, as the text report names them."""
 
     def add(self, file: File, *, is_aside: bool) -> None:
         """Record a file to be judged. Damage in one that is `aside` is no concern, but a part left unread is."""

@@ -44,6 +44,7 @@ class _Walk:
     ) -> None:
         self._survey, self._coverage, self._inspector, self._excluded = survey, coverage, inspector, excluded
         self._seen, self._surveyed = seen, set(survey.folders)
+        self._surveyed_identities = {folder.identity for folder in survey.folders}
         self._reported = {finding.path for finding in survey.findings if finding.is_about_access}
 
     def run(self) -> None:
@@ -51,13 +52,14 @@ class _Walk:
         pending = [self._survey.folder]
         while pending:
             folder = pending.pop()
-            if folder.identity in self._seen:
+            is_alias = folder not in self._surveyed and folder.identity in self._surveyed_identities
+            if folder.identity in self._seen or is_alias:
                 continue
-            self._seen.add(folder.identity)
             try:
                 if reason := self._reason_to_pass_over(folder):
                     self._coverage.pass_over(folder.path, reason)
-                    continue
+                    continue  # It is not seen: it may be a link to a folder that is not passed over.
+                self._seen.add(folder.identity)
                 pending += reversed(self._folders_to_enter(folder))
             except CheckpointError as failure:
                 if folder.path not in self._reported:

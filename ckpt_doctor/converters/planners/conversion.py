@@ -79,7 +79,7 @@ class Conversion:
                 raise misuse("-o", "--config puts a config beside the weights", "give a folder")
             return destination
         is_one_file = options.to != "hf" and not (options.with_state or options.max_shard_size or options.config)
-        if is_one_file and self.is_lone_file("torch", "pickle", "torchscript"):
+        if is_one_file and self.is_lone_file("torch", "pickle", "torchscript", "torch-export", "numpy"):
             return file_beside(checkpoint.files[0].source, options.to)
         stands_alone = self.file is not None and len(checkpoint.files) == 1 and not checkpoint.model_folders
         if stands_alone or self.folder is None:

@@ -11,7 +11,7 @@ from ckpt_doctor.core.io.compression import inflate
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.discovery.datasets import notable_names
+from ckpt_doctor.loaders.discovery.datasets import is_bulk, notable_names
 from ckpt_doctor.loaders.discovery.exclusions import NONE, Exclusions
 from ckpt_doctor.loaders.discovery.locating import locate as locate
 from ckpt_doctor.loaders.discovery.megatron import is_bookkeeping
@@ -202,13 +202,19 @@ def _candidates_in(folder: Folder, notable: list[str]) -> Iterator[Candidate]:
     groups = _grouped(folder, folder.files, notable)
     yield from groups
     taken = {name for group in groups for name in group.sources}
+    for_risk_only: dict[str, bool] = {}
     for name in notable:
         if name in taken or names.UNFINISHED.fullmatch(name):
             continue
         if name == names.TRAINER_STATE:
             yield Candidate(TRAINER_STATE, folder.join(name), [folder], {name: folder.files[name]})
         elif names.CHECKPOINT_FILE.fullmatch(name):
-            if not _is_for_risk_only(file := folder.files[name]):
+            file = folder.files[name]
+            # Of a dataset of pickles, the first stands for all.
+            group = name.rpartition(".")[2] if is_bulk(folder, name) else name
+            if group not in for_risk_only:
+                for_risk_only[group] = _is_for_risk_only(file)
+            if not for_risk_only[group]:
                 yield Candidate(SINGLE_FILE, file.path, [folder], {name: _with_its_storages(file, folder)})
         elif _starts_like_a_checkpoint(file := folder.files[name]):
             yield Candidate(SINGLE_FILE, file.path, [folder], {name: file}, is_guess=True)

@@ -54,7 +54,10 @@ def headline(scan: Scan) -> str:
         words = f"{words.removesuffix('.')}, once it is unpacked."
     if unexamined := [finding for finding in scan.report.findings if finding.code == Code.NOT_EXAMINED]:
         count = counted(len(unexamined), "file that could run code was", "files that could run code were")
-        return f"Cannot tell: {count} not examined."
+        if words.startswith("OK"):
+            return f"Cannot tell: {count} not examined. Apart from that, {words.removeprefix('OK: ')}"
+        if all(finding.code == Code.NOT_EXAMINED for finding in scan.report.errors):
+            return f"Cannot tell: {count} not examined."
     return words
 
 

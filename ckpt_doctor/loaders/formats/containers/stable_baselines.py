@@ -1,0 +1,30 @@
+"""The member `data` of a stable-baselines3 zip: JSON in which each object is a pickle in base64."""
+
+import binascii
+
+from ckpt_doctor.core.codes import Code
+from ckpt_doctor.core.findings import corrupt
+from ckpt_doctor.core.help import COPY_AGAIN
+from ckpt_doctor.core.io.sources import InMemory, Source
+from ckpt_doctor.loaders.formats.json_files import read_json_object
+
+_SERIALIZED = ":serialized:"
+
+
+def may_be_settings(name: str, head: bytes) -> bool:
+    return name == "data" and head.lstrip().startswith(b"{")
+
+
+def pickles_in(settings: Source) -> list[Source]:
+    """Each pickle that loading the agent would run, under the path `data/KEY`."""
+    pickles: list[Source] = []
+    for key, value in read_json_object(settings, Code.CORRUPT, COPY_AGAIN).items():
+        if isinstance(value, dict) and isinstance(text := value.get(_SERIALIZED), str):
+            try:
+                data = binascii.a2b_base64(text.encode())
+            except ValueError as failure:
+                raise corrupt(settings.path, f"{key[:200]} is not base64") from failure
+            pickled = InMemory(f"{settings.path}/{key[:200].replace('/', '%2F').replace('.', '%2E')}", data)
+            pickled.enclosure = settings.enclosure
+            pickles.append(pickled)
+    return pickles
