@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def judged(path, torch="2.13", **options):
     report = scan(path, torch=torch, **options)
-    (file,) = report.files
+    (file,) = (each for each in report.files if not each.risk_only)
     return file, {finding.code: finding for finding in report.findings}
 
 
