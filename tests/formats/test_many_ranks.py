@@ -7,13 +7,13 @@ import random
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from huggingface_hub import constants
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.testing import assert_close
 
 from ckpt_doctor import CheckpointError, convert, scan
 from tests.support.many_ranks import write_many_ranks
+from tests.support.program import doctor
 from tests.support.servers import serving
 
 
@@ -91,21 +91,20 @@ def test_a_late_chunk_hides_no_global(tmp_path, is_called):
     assert not (tmp_path / "marker").exists()
 
 
-def test_a_remote_scan_makes_requests_by_file_and_a_convert_checks_each_chunk(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", "none")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+def test_a_remote_scan_makes_requests_by_file_and_a_convert_checks_each_chunk(tmp_path):
     weights = {f"layers.{n}.weight": torch.rand(4, 70_000) for n in range(12)}
     folder = write_many_ranks(tmp_path / "repo", weights, 4)
     with serving(folder) as server:
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        assert codes(scan("hf://org/repo")) == set()
-        assert len([path for path in server.requests if "signature" in path]) <= 3 * 4 + 1
+        # The Hub's library reads its endpoint once, so only a new process is sure to ask this server.
+        env = os.environ | {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}
 
-        convert("hf://org/repo", output=tmp_path / "out.safetensors")
+        assert doctor("scan", "hf://org/repo", env=env).returncode == 0
+        assert 4 < len([path for path in server.requests if "signature" in path]) <= 3 * 4 + 1
+
+        doctor("convert", "hf://org/repo", "-o", tmp_path / "out.safetensors", env=env)
         assert_close(load_file(tmp_path / "out.safetensors"), weights, rtol=0, atol=0)
 
-    with open(folder / "__2_0.distcp", "r+b") as file:
-        file.write(bytes(100))
-    with serving(folder) as server, pytest.raises(CheckpointError, match="no item starts at byte 0"):
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        convert("hf://org/repo", output=tmp_path / "other.safetensors")
+        with open(folder / "__2_0.distcp", "r+b") as file:
+            file.write(bytes(100))
+        refused = doctor("convert", "hf://org/repo", "-o", tmp_path / "other.safetensors", env=env)
+        assert "no item starts at byte 0" in refused.stderr
