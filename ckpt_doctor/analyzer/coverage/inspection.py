@@ -24,18 +24,21 @@ from ckpt_doctor.pickles.nodes import Pickle
 from ckpt_doctor.pickles.skimming import Likeness, is_surely_no_pickle, skim
 
 _OR_EXCLUDE = "or pass over it with --exclude"
+_PLAIN_ARRAY = "a numpy array without objects"
 _LARGEST_DOWNLOAD = 100_000_000
 _MOST_REMOTE_MEMBERS = 2_000
 _LONGEST_PATH_FILE = 1 << 20
 
 
-def is_plainly_harmless(name: str, head: bytes) -> bool:
-    """Whether a look at the first bytes settles it, as for nearly all of a dataset's files."""
-    if not head:
-        return True
-    if name.endswith(names.OPENED_BY_NAME) or signatures.has_any_magic(head):
-        return False
-    return is_surely_no_pickle(head, is_whole=len(head) < HEAD_SIZE)
+def why_harmless(name: str, head: bytes) -> str | None:
+    """The reason, if a look at the first bytes settles that a file is harmless, as for nearly all of a dataset's."""
+    if head and (name.endswith(names.OPENED_BY_NAME) or may_be_settings(name, head)):
+        return None
+    if is_plain_array(head):
+        return _PLAIN_ARRAY
+    if not signatures.has_any_magic(head) and is_surely_no_pickle(head, is_whole=len(head) < HEAD_SIZE):
+        return NO_PICKLE
+    return None
 
 
 class Inspector:
@@ -93,9 +96,10 @@ class Inspector:
 
     def _inspect(self, source: Source, head: bytes, *, is_aside: bool, only_code: bool = False) -> str | None:
         """With `only_code`, a pickle of plain data counts as harmless."""
+        if source.enclosure and may_be_settings(source.name, head) and (pickles := pickles_in(source)):
+            self._take_agent(source, pickles)
+            return None
         signature = signature_of(head)
-        if signature is signatures.NPY and is_plain_array(head):
-            return "a numpy array without objects"
         file = self._load(source, head, signature)
         if file is not None and only_code and not any(pickle.globals for pickle in file.pickles):
             return "plain data"
@@ -170,7 +174,7 @@ class Inspector:
         stream = member.source
         assert isinstance(stream, Inflated)
         head = stream.peek(0, HEAD_SIZE)
-        is_harmless = is_plainly_harmless(member.name, head)
+        is_harmless = why_harmless(member.name, head) is not None
         if is_harmless and stream.damage and kind.codec in (Codec.ZLIB, Codec.LZMA):
             return NO_PICKLE  # Their magic numbers are so short that other data has them by chance.
         if signature_of(head) is signatures.ZEROS:
@@ -197,12 +201,7 @@ class Inspector:
             head = source.peek(0, HEAD_SIZE)
             if isinstance(source, Inflated) and source.recorded_size and source.damage:
                 self.could_not_read(source.path, source.damage.finding)
-            if may_be_settings(source.name, head) and (pickles := pickles_in(source)):
-                self._take_agent(source, pickles)
-                return None
-            if is_plainly_harmless(source.name, head):
-                return NO_PICKLE
-            return self._inspect(source, head, is_aside=True, only_code=only_code)
+            return why_harmless(source.name, head) or self._inspect(source, head, is_aside=True, only_code=only_code)
         except CheckpointError as failure:
             if failure.finding.is_about_access:
                 raise  # The limits are the whole archive's.
@@ -239,7 +238,7 @@ class Inspector:
             reason = "compiled code, which torch runs when it loads the archive"
             self._coverage.not_examined(source.path, reason, f"load it only if you built it, {_OR_EXCLUDE}")
         elif signature is signatures.NPY:
-            return "a numpy array without objects"
+            return _PLAIN_ARRAY
         elif signature.nature is Nature.FOREIGN or signature is signatures.LFS_POINTER:
             self._coverage.unread.append(f"{source.path} ({signature.title.partition(',')[0]})")
             return signature.title

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from ckpt_doctor.analyzer.coverage.inspection import Inspector, is_plainly_harmless
-from ckpt_doctor.analyzer.coverage.ledger import EXCLUDED, NO_PICKLE, Coverage
+from ckpt_doctor.analyzer.coverage.inspection import Inspector, why_harmless
+from ckpt_doctor.analyzer.coverage.ledger import EXCLUDED, Coverage
 from ckpt_doctor.analyzer.examination import Examination
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.folders import Folder
@@ -107,9 +107,8 @@ class _Walk:
 
         heads = in_threads(head_of, wanted, _REQUESTS_AT_ONCE) if is_remote else map(head_of, wanted)
         for name, head in zip(wanted, heads, strict=True):
-            if isinstance(head, bytes) and is_plainly_harmless(name, head):
-                harmless[NO_PICKLE].append(name)
-            elif reason := self._look_closer(folder, name, head):
+            reason = why_harmless(name, head) if isinstance(head, bytes) else None
+            if reason := reason or self._look_closer(folder, name, head):
                 harmless[reason].append(name)
         harmless["a pipe or a device"] = list(folder.special_files)
         self._coverage.count(folder.path, harmless)

@@ -1,5 +1,6 @@
 """Tells a dataset's files from a checkpoint's by name, so that very many cost little more than a listing."""
 
+import re
 from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from ckpt_doctor.loaders.discovery.registry import Layout, layout_of, set_of
 
 _MOST_OF_ONE_SUFFIX = 64
 _DIGITS_AS_ZEROS = str.maketrans("123456789", "0" * 9)
+_HASH = re.compile("[0a-f]{12,}")
 _DATA_SUFFIXES = frozenset(
     {
         *("jpg", "jpeg", "JPEG", "JPG", "png", "webp", "gif", "bmp", "tif", "tiff", "dcm", "wav", "flac", "mp3", "ogg"),
@@ -66,7 +68,7 @@ def _sort(folder: Folder) -> _Sorted:
         for suffix in by_suffix.keys() - _DATA_SUFFIXES:
             alike = by_suffix[suffix]
             if suffix in bulk:
-                alike = [name for name in alike if _is_a_checkpoints(name.translate(_DIGITS_AS_ZEROS))]
+                alike = [name for name in alike if _is_a_checkpoints(_HASH.sub("0", name.translate(_DIGITS_AS_ZEROS)))]
             kept.update(alike)
         _sorted[folder] = _Sorted(list(filter(kept.__contains__, folder.files)), bulk)
     return _sorted[folder]
@@ -74,5 +76,6 @@ def _sort(folder: Folder) -> _Sorted:
 
 @lru_cache(maxsize=256)
 def _is_a_checkpoints(name: str) -> bool:
+    """Asked with the numbers and hashes in a name as zeros, so once for all of a dataset's files."""
     is_named = names.CHECKPOINT_FILE.fullmatch(name) or names.UNFINISHED.fullmatch(name) or name == names.TRAINER_STATE
     return bool(is_named or set_of(name))

@@ -67,7 +67,7 @@ ZEROS = Signature(
 )
 _SIGNATURES = (
     ZIP,
-    _stream(rb"\x1f\x8b", "a gzip archive", Codec.GZIP),
+    _stream(rb"\x1f\x8b\x08", "a gzip archive", Codec.GZIP),
     _stream(rb"BZh[1-9]", "a bzip2 archive", Codec.BZIP2),
     _stream(rb"\xfd7zXZ", "an xz archive", Codec.XZ),
     _stream(rb"\x5d\0\0", "an lzma archive", Codec.LZMA),

@@ -31,8 +31,8 @@ def _header(head: bytes) -> tuple[re.Match[bytes] | None, int]:
 
 
 def is_plain_array(head: bytes) -> bool:
-    """Whether an .npy file that starts so holds no objects."""
-    return _header(head)[0] is not None
+    """Whether a file that starts so is an .npy file that holds no objects."""
+    return head.startswith(b"\x93NUMPY") and _header(head)[0] is not None
 
 
 def load_npy(source: Source, head: bytes) -> File:

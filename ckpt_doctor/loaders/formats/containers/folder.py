@@ -22,6 +22,10 @@ class ArchiveFolder(Folder):
                 files[name] = member.source
         return files, {name: ArchiveFolder(self.join(name), members, self) for name, members in below.items()}
 
+    def head(self, name: str, length: int) -> bytes:
+        # A peek would give a damaged member's bytes up to the damage, and raise nothing.
+        return self.files[name].read(0, min(length, self.files[name].size))
+
     @property
     def parent(self) -> Folder | None:
         return self._parent

@@ -3,7 +3,7 @@
 import binascii
 
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import corrupt
+from ckpt_doctor.core.findings import CheckpointError, corrupt
 from ckpt_doctor.core.help import COPY_AGAIN
 from ckpt_doctor.core.io.sources import InMemory, Source
 from ckpt_doctor.loaders.formats.json_files import read_json_object
@@ -12,13 +12,19 @@ _SERIALIZED = ":serialized:"
 
 
 def may_be_settings(name: str, head: bytes) -> bool:
-    return name == "data" and head.lstrip().startswith(b"{")
+    return name == "data" and head.lstrip()[:1] in (b"{", b"")
 
 
 def pickles_in(settings: Source) -> list[Source]:
     """Each pickle that loading the agent would run, under the path `data/KEY`."""
+    try:
+        fields = read_json_object(settings, Code.BAD_CONFIG, COPY_AGAIN)
+    except CheckpointError as failure:
+        if failure.finding.code != Code.BAD_CONFIG:
+            raise
+        return []  # It is other data of that name.
     pickles: list[Source] = []
-    for key, value in read_json_object(settings, Code.CORRUPT, COPY_AGAIN).items():
+    for key, value in fields.items():
         if isinstance(value, dict) and isinstance(text := value.get(_SERIALIZED), str):
             try:
                 data = binascii.a2b_base64(text.encode())
