@@ -89,6 +89,6 @@ def _is_short_row(node: Node) -> bool:
     if type(node) is not tuple or len(node) > _MOST_MEMBERS:
         return False
     for member in node:  # noqa: SIM110  A generator would double the time.
-        if type(member) is not int:
+        if type(member) is not int or not 0 <= member < 1 << 63:  # Hashing a longer one takes time without limit.
             return False
     return True
