@@ -77,6 +77,7 @@ def exported(run, **options):
         ("mixtral", "moe_router_num_groups", 2),
         ("mixtral", "moe_router_pre_softmax", True),
         ("mixtral", "moe_router_load_balancing_type", "sinkhorn"),
+        ("mixtral", "moe_router_force_load_balancing", True),
         ("mixtral", "moe_mlp_glu_interleave_size", 32),
         ("qwen2_moe", "moe_shared_expert_gate", False),
     ],
@@ -154,6 +155,7 @@ def test_a_config_that_contradicts_the_args_is_refused(changes, save, bases, tmp
         ({"vocab_size": 100}, "vocab_size"),
         ({"model_type": "qwen2"}, "q_proj.bias"),
         ({"model_type": "gemma"}, "gemma"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
     ],
 )
 def test_without_args_a_config_is_held_against_the_shapes(changes, named, save, bases, tmp_path):
@@ -188,11 +190,62 @@ def test_verls_folder_gives_the_config(shards, others, save, bases, tmp_path):
     assert scan(tmp_path / "verl").errors == []
 
 
-def test_without_vocab_size_all_rows_are_kept_and_that_is_said(save, tmp_path):
-    report = convert(save(vocab_size=None), to="hf", output=tmp_path / "out")
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"vocab_size": None},
+        {"vocab_size": 17, "tokenizer_type": "HuggingFaceTokenizer", "make_vocab_size_divisible_by": 4},
+        {"vocab_size": 18, "tokenizer_type": "NullTokenizer"},
+    ],
+    ids=["none", "a tokenizer with added tokens", "an old NullTokenizer, which adds one"],
+)
+def test_unless_the_args_give_the_tokenizers_size_all_rows_are_kept_and_that_is_said(changes, save, tmp_path):
+    report = convert(save(**changes), to="hf", output=tmp_path / "out")
 
     assert json.loads((tmp_path / "out/config.json").read_text())["vocab_size"] == 24
     assert any("padding" in note for note in report.notes)
+
+
+@pytest.mark.parametrize(("size", "argument", "is_warned"), [(17, None, False), (16, None, True), (17, 18, True)])
+def test_a_config_that_drops_more_than_padding_is_a_warning(size, argument, is_warned, save, bases, tmp_path):
+    run = save(vocab_size=argument, tokenizer_type="HuggingFaceTokenizer", make_vocab_size_divisible_by=4)
+
+    config = config_with(bases["llama"][0], tmp_path, vocab_size=size)
+    report = convert(run, to="hf", config=config, output=tmp_path / "out")
+
+    assert ["may be tokens" in finding.message for finding in report.findings] == [True] * is_warned
+
+
+def test_a_config_with_spare_rows_is_told_the_size_that_works(save, bases, tmp_path):
+    run, base = save(vocab_size=32, tokenizer_type="HuggingFaceTokenizer"), bases["llama"][0]
+
+    assert '"vocab_size": 24' in refusal_of(run, to="hf", config=config_with(base, tmp_path, vocab_size=32)).help
+    assert len(exported(run, config=config_with(base, tmp_path, vocab_size=24))["lm_head.weight"]) == 24
+
+
+@pytest.mark.parametrize("is_newer", [True, False])
+def test_a_rotary_factor_that_older_releases_ignore_is_a_warning(is_newer, save, bases, tmp_path):
+    newer = {"tensor_parallel_num_weight_shards": 2} if is_newer else {}
+    run = save(use_rope_scaling=True, rope_scaling_factor=32.0, **newer)
+
+    report = convert(run, to="hf", output=tmp_path / "made")
+
+    assert ["scales by 8" in finding.message for finding in report.findings] == [True] * (not is_newer)
+    scaling = json.loads((tmp_path / "made/config.json").read_text())["rope_scaling"]
+    config = config_with(tmp_path / "made", tmp_path, rope_scaling=scaling | {"factor": 8.0})
+    if is_newer:
+        assert "rope_scaling.factor is 8.0, but the run had 32.0" in refusal_of(run, to="hf", config=config).message
+    else:
+        assert convert(run, to="hf", config=config, output=tmp_path / "given").findings == []
+
+
+def test_only_what_was_excluded_may_be_missing(save, bases, tmp_path):
+    run, (base, _, weights) = save(extra={"mtp.weight": torch.ones(8)}), bases["llama"]
+    torch.save({}, run / ITERATION / "common.pt")
+    deeper = config_with(base, tmp_path, num_hidden_layers=3)
+
+    assert "model.layers.2" in refusal_of(run, to="hf", config=deeper, exclude=["mtp.*"]).message
+    assert weights.keys() - exported(run, config=base, exclude=["mtp.*", "output_layer.*"]).keys() == {"lm_head.weight"}
 
 
 @pytest.mark.parametrize(

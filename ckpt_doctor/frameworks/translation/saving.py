@@ -83,7 +83,10 @@ def _from_foreign(
     translation = family.plan(checkpoint, config)
     unneeded = list(filter(translation.unneeded.fullmatch, tensors)) if translation.unneeded else []
     needed = {name: tensor for name, tensor in tensors.items() if name not in unneeded}
-    made = translated(needed, translation, checkpoint.path, is_whole=len(tensors) == len(checkpoint.weights))
+    renaming = unwrapping(checkpoint.weights)
+    whole = {renaming.apply(name): tensor for name, tensor in checkpoint.weights.items()}
+    excluded = {name: tensor for name, tensor in whole.items() if name not in tensors}
+    made = translated(needed, translation, checkpoint.path, excluded)
     return SavedModel(made, translation.config, unneeded, list(translation.remarks), list(translation.findings))
 
 

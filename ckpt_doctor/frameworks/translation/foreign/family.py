@@ -41,26 +41,40 @@ class Family:
 
 
 def translated(
-    tensors: Mapping[str, AnyTensor], translation: Translation, path: str, *, is_whole: bool
+    tensors: Mapping[str, AnyTensor], translation: Translation, path: str, excluded: Mapping[str, AnyTensor]
 ) -> dict[str, AnyTensor]:
     """Apply the rules, and refuse unless the result is exactly what the config describes.
 
-    Unless `is_whole`, the user has left some tensors out, so that others may be missing.
+    `excluded` has the tensors that the user left out. Only what they would have become may be missing.
     """
     decoder = Decoder.of(translation.config, path)
-    origins = {name: name for name in tensors}
-    for rules in translation.passes:
-        tensors, made_from = translate_with_origins(tensors, rules, decoder.fields, path)
-        origins = {name: origins[earlier] for name, earlier in made_from.items()}
+    if translation.config.get("quantization_config"):
+        message = "the config has a quantization_config, but the export has plain weights"
+        raise refusal(Code.MODEL_MISMATCH, path, message, "give --config that of the model before it was quantized")
+    tensors, origins = _apply(translation, tensors, decoder)
     shapes = decoder.shapes()
     if unplaced := [name for name in tensors if name not in shapes]:
         raise _without_place(unplaced, origins, decoder)
     _require_shapes(tensors, shapes, origins, path)
     missing = [name for name in shapes if name not in tensors and not (name == HEAD and decoder.is_tied)]
-    if missing and is_whole:
+    if missing and excluded:
+        unwanted, _ = _apply(translation, excluded, decoder)
+        missing = [name for name in missing if name not in unwanted]
+    if missing:
         message = f"the config asks for {listed(fold_numbers(missing), 3)}, which the checkpoint has nothing for"
         raise refusal(Code.MODEL_MISMATCH, path, message, OWN_CONFIG)
     return {name: tensors[name] for name in shapes if name in tensors}
+
+
+def _apply(
+    translation: Translation, tensors: Mapping[str, AnyTensor], decoder: Decoder
+) -> tuple[Mapping[str, AnyTensor], dict[str, str]]:
+    """The tensors after all passes, and for each the name that it was made from."""
+    origins = {name: name for name in tensors}
+    for rules in translation.passes:
+        tensors, made_from = translate_with_origins(tensors, rules, decoder.fields, decoder.path)
+        origins = {name: origins[earlier] for name, earlier in made_from.items()}
+    return tensors, origins
 
 
 def _without_place(unplaced: list[str], origins: Mapping[str, str], decoder: Decoder) -> CheckpointError:

@@ -7,10 +7,12 @@ from ckpt_doctor.frameworks.translation.foreign.decoders import HEAD, Decoder
 from ckpt_doctor.frameworks.translation.foreign.family import Family, Translation
 from ckpt_doctor.frameworks.translation.foreign.megatron_config import checked_config, config_from_args
 from ckpt_doctor.frameworks.translation.foreign.megatron_settings import require_translatable
+from ckpt_doctor.frameworks.translation.foreign.megatron_vocabulary import check_vocabulary
 from ckpt_doctor.frameworks.translation.rules import Rule
 from ckpt_doctor.frameworks.translation.steps import Config
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.megatron.args import args_in
+from ckpt_doctor.loaders.layouts.megatron.torch_dist import common_state_in
 
 _OWN_NAME = re.compile(
     r"(?:^|\.)decoder\.layers\.(?:[0-9]+\.)?(?:self_attention\.linear_(?:qkv|proj)|mlp\.linear_fc1)\."
@@ -76,17 +78,19 @@ def _recognises(names: Collection[str]) -> bool:
 
 def _plan(checkpoint: Checkpoint, given: Config | None) -> Translation:
     # A file that a script saved, or one of Megatron's other formats, has the args in its own tree.
-    args, path = checkpoint.settings or args_in(checkpoint.state) or {}, checkpoint.path
+    state, path = checkpoint.state, checkpoint.path
+    args = checkpoint.settings or args_in(common_state_in(state) or state) or {}
     require_translatable(args, given, path)
     shapes = [tensor.shape for name, tensor in checkpoint.weights.items() if name.endswith(_EMBEDDING)]
     rows = shapes[0][0] if shapes and shapes[0] else None
     described = config_from_args(args, rows, path) if given is None else checked_config(given, args, path)
     decoder = Decoder.of(described.config, path)
-    remarks = list(described.remarks)
-    if rows is not None and rows > (size := decoder.size("vocab_size")):
-        remarks.append(f"left out Megatron's padding of the vocabulary: {size:,} of {rows:,} rows are tokens")
+    remarks, findings = list(described.remarks), list(described.findings)
+    if rows is not None and rows != (size := decoder.size("vocab_size")):
+        findings += check_vocabulary(size, rows, args, path)
+        remarks.append(f"kept {size:,} of the embedding's {rows:,} rows, and left out the rest as Megatron's padding")
     names = _MIXTRAL if decoder.model_type == "mixtral" else _USUAL
-    return Translation(described.config, [_LAYERS, _EXPERTS, names], remarks, described.findings)
+    return Translation(described.config, [_LAYERS, _EXPERTS, names], remarks, findings)
 
 
 MEGATRON = Family("Megatron", _recognises, _plan)

@@ -9,6 +9,7 @@ from ckpt_doctor.core.findings import Finding, refusal, warning
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.frameworks.translation.foreign.decoders import CLASSES, Decoder
 from ckpt_doctor.frameworks.translation.foreign.megatron_settings import NEEDED, shown
+from ckpt_doctor.frameworks.translation.foreign.megatron_vocabulary import recorded_tokens
 from ckpt_doctor.frameworks.translation.steps import Config
 from ckpt_doctor.loaders.layouts.megatron.args import Args, size_of
 
@@ -25,6 +26,9 @@ _SOURCES = {
 """Each field of the config, with the arguments that have held it."""
 _LLAMA3_SCALING = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 """Megatron has no arguments for these."""
+_DEFAULT_FACTOR = 8.0
+_NEW_IN_0_21 = "tensor_parallel_num_weight_shards"
+"""The args do not record the release, but 0.18 has no such argument."""
 
 
 class Described(NamedTuple):
@@ -43,7 +47,7 @@ def config_from_args(args: Args, rows: int | None, path: str) -> Described:
         raise refusal(Code.MISSING_FILE, path, message, _GIVE_CONFIG)
     model_type = _model_type(args)
     fields = _recorded(args, model_type)
-    positions, vocabulary = size_of(args, "max_position_embeddings"), _tokens(args)
+    positions, vocabulary = size_of(args, "max_position_embeddings"), recorded_tokens(args)
     lacking = [sources[0] for field, sources in _SOURCES.items() if field not in fields]
     needed = (*NEEDED, "group_query_attention", "untie_embeddings_and_output_weights", "max_position_embeddings")
     lacking += [name for name in needed if name not in args]
@@ -71,8 +75,8 @@ def config_from_args(args: Args, rows: int | None, path: str) -> Described:
         f"made config.json from Megatron's args, as a {model_type} model. They have no token ids: --config adds them"
     ]
     if vocabulary is None:
-        remarks.append("the args do not give vocab_size, so the embedding keeps all its rows, padding included")
-    return Described(config, remarks)
+        remarks.append("the args do not give the tokenizer's size, so the embedding keeps any rows of padding")
+    return Described(config, remarks, _check_factor(args, path))
 
 
 def checked_config(given: Config, args: Args, path: str) -> Described:
@@ -81,6 +85,8 @@ def checked_config(given: Config, args: Args, path: str) -> Described:
     if given.get("hidden_act", "silu") not in ("silu", "swish") and args.get("swiglu"):
         raise _contradiction([f"hidden_act is {shown(given['hidden_act'])}, but the run had swiglu"], path)
     said = {**decoder.fields, **_constants(decoder)}
+    if _may_have_ignored_factor(args) and (said["rope_scaling"] or {}).get("factor") == _DEFAULT_FACTOR:
+        args = {**args, "rope_scaling_factor": _DEFAULT_FACTOR}
     recorded = _recorded(args, decoder.model_type)
     if decoder.experts and decoder.model_type != "mixtral":
         # The shapes tell which layers are dense, and a model without any has no use for their width.
@@ -88,18 +94,18 @@ def checked_config(given: Config, args: Args, path: str) -> Described:
             field: recorded[field] for field in recorded if field not in ("mlp_only_layers", "intermediate_size")
         }
     differences = [
-        f"{field} is {_shown(said.get(field))}, but the run had {_shown(value)}"
+        _difference(field, said.get(field), value)
         for field, value in recorded.items()
         if not _agree(said.get(field), value)
     ]
-    if decoder.size("vocab_size") < (tokens := _tokens(args) or 0):
+    if decoder.size("vocab_size") < (tokens := recorded_tokens(args) or 0):
         differences.append(f"vocab_size is {decoder.size('vocab_size')}, but the run had {tokens}")
     if differences:
         raise _contradiction(differences, path)
     _require_fitting_experts(args, decoder.model_type, path)
     if not args:
         return Described(given, ["it has no args, so only the shapes could be held against the config"])
-    return Described(given, findings=_check_window(decoder, args, path))
+    return Described(given, findings=[*_check_window(decoder, args, path), *_check_factor(args, path)])
 
 
 def _model_type(args: Args) -> str:
@@ -124,7 +130,7 @@ def _recorded(args: Args, model_type: str) -> dict[str, Any]:
         fields |= _expert_fields(args, model_type)
     fields = {field: value for field, value in fields.items() if value is not None}
     if args.get("use_rope_scaling"):
-        factor = _number(args, "rope_scaling_factor") or 8.0
+        factor = _number(args, "rope_scaling_factor") or _DEFAULT_FACTOR
         fields["rope_scaling"] = {"rope_type": "llama3", "factor": float(factor), **_LLAMA3_SCALING}
     elif "use_rope_scaling" in args:
         fields["rope_scaling"] = None
@@ -176,9 +182,24 @@ def _number(args: Args, *names: str) -> int | float | None:
     return next((each for each in values if type(each) in (int, float) and each and 0 < each < 1e18), None)
 
 
-def _tokens(args: Args) -> int | None:
-    """With a Hugging Face tokenizer, vocab_size stays None. Extra ids come on top of it, in a tokenizer's own way."""
-    return None if args.get("vocab_extra_ids") else size_of(args, "vocab_size")
+def _may_have_ignored_factor(args: Args) -> bool:
+    """Megatron-LM's pretrain_gpt.py long took --rope-scaling-factor without passing it to the model."""
+    has_own_factor = _number(args, "rope_scaling_factor") not in (None, _DEFAULT_FACTOR)
+    return bool(args.get("use_rope_scaling")) and has_own_factor and _NEW_IN_0_21 not in args
+
+
+def _check_factor(args: Args, path: str) -> list[Finding]:
+    if not _may_have_ignored_factor(args):
+        return []
+    message = (
+        f"the config scales the rotary by {shown(args['rope_scaling_factor'])}, as the args say, but the "
+        "pretrain_gpt.py of older Megatron releases ignores that argument and scales by 8"
+    )
+    help = (
+        "unless the run's script passes rope_scaling_factor to GPTModel, "
+        "set the factor of rope_scaling to 8.0 in the output's config.json"
+    )
+    return [warning(Code.MODEL_MISMATCH, path, message, help)]
 
 
 def _constants(decoder: Decoder) -> dict[str, Any]:
@@ -202,6 +223,13 @@ def _agree(said: Any, recorded: Any) -> bool:
     if isinstance(said, float) and isinstance(recorded, float):
         return math.isclose(said, recorded, rel_tol=1e-6)
     return bool(said == recorded)
+
+
+def _difference(field: str, said: Any, recorded: Any) -> str:
+    if isinstance(said, dict) and isinstance(recorded, dict):
+        key = next((key for key in recorded | said if said.get(key) != recorded.get(key)), "rope_type")
+        field, said, recorded = f"{field}.{shown(key)}", said.get(key), recorded.get(key)
+    return f"{field} is {_shown(said)}, but the run had {_shown(recorded)}"
 
 
 def _shown(value: Any) -> str:

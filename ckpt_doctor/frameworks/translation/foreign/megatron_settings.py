@@ -21,6 +21,7 @@ _NEUTRAL_WITH_EXPERTS = {"moe_router_score_function": "softmax", "moe_router_top
 _OFF_WITH_EXPERTS = """
     moe_router_num_groups moe_router_group_topk moe_router_topk_limited_devices moe_apply_probs_on_input
     moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size moe_shortcut_connection moe_num_hash_layers
+    moe_router_force_load_balancing moe_router_force_biased
 """
 
 

@@ -66,7 +66,10 @@ def _plan(checkpoint: Checkpoint, config: Config | None) -> Translation:
     elif config is None:
         if unread := [finding for finding in checkpoint.findings if finding.path.endswith("params.json")]:
             raise CheckpointError(unread[0])
-        message = "it records neither the number of heads nor the rotary settings, and no params.json is beside it"
+        message = (
+            "it records neither the number of heads nor the rotary settings, "
+            "and is no consolidated.NN.pth with a params.json beside it"
+        )
         raise refusal(Code.MISSING_FILE, path, message, OWN_CONFIG)
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in _ROTARY_ORDER:
