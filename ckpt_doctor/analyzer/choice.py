@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckpt_doctor.analyzer.checks.latest_file import check_latest
-from ckpt_doctor.analyzer.checks.megatron_tracker import check_tracker
+from ckpt_doctor.analyzer.checks.megatron_tracker import check_trackers
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, misuse, refusal
 from ckpt_doctor.core.help import Help, command
@@ -15,7 +15,7 @@ from ckpt_doctor.frameworks.libraries.confirmation import confirmed
 from ckpt_doctor.frameworks.loaded import Loaded
 from ckpt_doctor.frameworks.loops.registry import loop_of
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.discovery.megatron import TRACKER, iterations_in, read_tracker
+from ckpt_doctor.loaders.discovery.megatron import iterations_in, read_trackers
 from ckpt_doctor.loaders.discovery.multi_node import join_nodes
 from ckpt_doctor.loaders.discovery.registry import UNIVERSAL
 from ckpt_doctor.loaders.discovery.steps import series, step_name, subfolders_of
@@ -126,7 +126,7 @@ class _Chooser:
         tags = {child.name: each for child in subfolders for each in self._directly_in(child) if each.layout.has_tags}
         if tags:
             return self._from_tags(folder, tags, subfolders)
-        if TRACKER in folder.files and (iteration := self._tracked_iteration(folder)):
+        if iteration := self._tracked_iteration(folder):
             return iteration
         # --tag and --weights master ask for shards, which a run's final model has none of.
         if subfolders and (self._choice.tag or self._choice.weights == "master"):
@@ -205,18 +205,19 @@ class _Chooser:
 
     def _tracked_iteration(self, folder: Folder) -> _Chosen | None:
         """The iteration that Megatron would load. None if the folder has none, as in a run of verl."""
-        if problem := next(check_tracker(folder), None):
-            raise CheckpointError(problem)
-        name, iterations = read_tracker(folder), iterations_in(folder)
-        if not name or not iterations:
+        if problem := next(check_trackers(folder), None):
+            raise refusal(problem.code, problem.path, problem.message, problem.help)
+        iterations = iterations_in(folder)
+        if not iterations or not (trackers := read_trackers(folder)):
             return None
+        *_, (tracker, name) = trackers.items()
         chosen = self._in_folder(subfolders_of(folder)[name])
         if chosen is None:
-            message = f"{TRACKER} names it, but it holds no weights"
+            message = f"{tracker} names it, but it holds no weights"
             raise refusal(
                 Code.MISSING_FILE, folder.join(name), message, f"give {folder.join(iterations[-1])} as the path"
             )
-        return chosen.remarking(f"took {name}, which {TRACKER} names") if len(iterations) > 1 else chosen
+        return chosen.remarking(f"took {name}, which {tracker} names") if len(iterations) > 1 else chosen
 
     def _model_file(self, folder: Folder) -> _Chosen | None:
         """The weights that `from_pretrained` would open."""

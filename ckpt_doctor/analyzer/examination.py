@@ -8,7 +8,7 @@ from ckpt_doctor.analyzer.checks.damage import with_damage
 from ckpt_doctor.analyzer.checks.devices import check_devices
 from ckpt_doctor.analyzer.checks.format_entry import check_format_entry
 from ckpt_doctor.analyzer.checks.latest_file import check_latest
-from ckpt_doctor.analyzer.checks.megatron_tracker import check_tracker
+from ckpt_doctor.analyzer.checks.megatron_tracker import check_trackers
 from ckpt_doctor.analyzer.checks.secrets import check_secrets
 from ckpt_doctor.analyzer.checks.zip_headers import check_zip_headers
 from ckpt_doctor.analyzer.choice import nothing_to_examine
@@ -203,7 +203,7 @@ def _check_folders(found: Survey) -> Iterator[Finding]:
     """Find a `latest` that leads nowhere, and a model that lies there both whole and in shards."""
     for folder in _leading_folders(found):
         yield from check_latest(folder, list(tags_in(folder)))
-        yield from check_tracker(folder)
+        yield from check_trackers(folder)
     for candidate in found.candidates:
         if candidate.layout is HUB_SHARDS and names.MODEL_FILE.fullmatch(name := candidate.model_name):
             single = candidate.folders[0].files.get(name)

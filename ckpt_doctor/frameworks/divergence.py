@@ -17,6 +17,7 @@ from ckpt_doctor.frameworks.loops.shortfalls import use_another_save
 from ckpt_doctor.frameworks.trainer.folder import TrainerFolder
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
+from ckpt_doctor.loaders.layouts.megatron import torch_dist
 from ckpt_doctor.loaders.layouts.optimizer_state import optimizers_in
 
 _MOST_TENSORS = 4096
@@ -98,6 +99,7 @@ def _moments_in(root: Value) -> dict[str, Tensor]:
         for name, value in walk(optimizer)
         if isinstance(value, Tensor) and value.dtype.is_float and _MOMENT.fullmatch(name)
     }
+    moments |= torch_dist.moments_in(root)
     if any(isinstance(tensor.pieces, LazyPieces) for tensor in moments.values()):
         return {name: moments[name] for name in _spread(list(moments), _MOST_UNREAD_MOMENTS)}
     return moments

@@ -1,16 +1,20 @@
 """A `--save` folder with several iterations: which one is converted, and which one resumes."""
 
+import io
+import math
 import os
 import shutil
 
 import pytest
+import torch
+from torch.distributed.checkpoint import FileSystemReader
 
 from ckpt_doctor import convert, latest, scan
 from tests.support.cases import FIXTURES
 from tests.support.conversions import refusal_of
 from tests.support.program import doctor
 
-TRACKER = "latest_checkpointed_iteration.txt"
+TRACKER, LATEST_PROGRESS = "latest_checkpointed_iteration.txt", "latest_train_state.pt"
 DIST, RANKS = "torch_dist-mixtral-ep2-distributed-adam", "torch-llama-pp2-dp2-distributed-adam"
 
 
@@ -95,6 +99,70 @@ def test_a_tracker_that_leads_nowhere_is_named(text, tmp_path):
     assert finding.path.endswith(TRACKER)
     assert str(run / "iter_0000020") in finding.help
     assert finding in scan(run).errors
+
+
+@pytest.fixture
+def newer_run(tmp_path):
+    """Release 0.21 also names the iteration in a copy of its train_state.pt, and goes by that."""
+    run = run_of("mcore-llama-tp2-pp2", tmp_path)
+    torch.save(torch.load(run / LATEST_PROGRESS) | {"step": torch.tensor(10)}, run / "iter_0000010/train_state.pt")
+    return run
+
+
+def test_convert_follows_latest_train_state(newer_run, tmp_path):
+    (newer_run / TRACKER).unlink()
+    shutil.copyfile(newer_run / "iter_0000010/train_state.pt", newer_run / LATEST_PROGRESS)
+
+    assert convert(newer_run, to="hf", output=tmp_path / "out").source == str(newer_run / "iter_0000010")
+
+
+@pytest.mark.parametrize(("is_deleted", "severity"), [(False, "warning"), (True, "error")])
+def test_a_rollback_in_the_text_alone_is_named_with_its_cure(is_deleted, severity, newer_run, tmp_path):
+    (newer_run / TRACKER).write_text("10")
+    if is_deleted:
+        shutil.rmtree(newer_run / "iter_0000020")
+
+    [found] = [finding for finding in scan(newer_run).findings if "latest_" in finding.path]
+
+    assert (found.severity, found.message) == (severity, refusal_of(newer_run).message)
+    assert found.help.endswith(f"iter_0000010 as the path, or copy its train_state.pt over {LATEST_PROGRESS}")
+    shutil.copyfile(newer_run / "iter_0000010/train_state.pt", newer_run / LATEST_PROGRESS)
+    assert convert(newer_run, to="hf", output=tmp_path / "out").source == str(newer_run / "iter_0000010")
+
+
+def spoil_moments(iteration, keeps=lambda offset: False):
+    """Write NaN into Adam's moments, but for those chunks of `torch_dist` that `keeps`."""
+    for file in iteration.rglob("distrib_optim.pt"):
+        content = torch.load(file, weights_only=False)
+        for buffers in content[0].values():
+            buffers["exp_avg_sq"].fill_(math.nan)
+        torch.save(content, file)
+    stored = FileSystemReader(iteration).read_metadata().storage_data if (iteration / ".metadata").exists() else {}
+    for index, place in stored.items():
+        if "exp_avg" in index.fqn and not keeps(index.offset[0]):
+            with (iteration / place.relative_path).open("r+b") as file:
+                file.seek(place.offset)
+                moment = torch.load(io.BytesIO(file.read(place.length)))
+                file.seek(place.offset)
+                torch.save(moment.fill_(math.nan), spoiled := io.BytesIO())
+                assert file.write(spoiled.getvalue()) == place.length
+
+
+@pytest.mark.parametrize("case", [DIST, RANKS])
+def test_latest_passes_over_moments_that_became_nan(case, tmp_path):
+    run = run_of(case, tmp_path)
+    spoil_moments(run / "iter_0000020")
+
+    assert [save.diverged for save in scan(run).saves] == [False, True]
+    assert latest(run).path == str(run / "iter_0000010")
+
+
+def test_nan_in_the_padding_of_a_bucket_is_no_divergence(tmp_path):
+    """Padding is never initialised, and may be anywhere but at the start."""
+    run = run_of(DIST, tmp_path)
+    spoil_moments(run / "iter_0000020", keeps=lambda offset: offset == 0)
+
+    assert scan(run).errors == []
 
 
 @pytest.mark.parametrize(("case", "target"), [(DIST, "hf"), (RANKS, "hf"), ("mcore-qwen3-pp2-no-args", "safetensors")])

@@ -1,28 +1,58 @@
-"""Megatron's latest_checkpointed_iteration.txt, which names the iteration to load."""
+"""The two files in which Megatron names the iteration to load."""
 
 from collections.abc import Iterator
 
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import CheckpointError, Finding, error
+from ckpt_doctor.core.findings import CheckpointError, Finding, error, warning
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.text import listed
-from ckpt_doctor.loaders.discovery.megatron import TRACKER, iterations_in, read_tracker, tracker_text
+from ckpt_doctor.loaders.discovery.megatron import (
+    LATEST_PROGRESS,
+    PROGRESS,
+    TRACKER,
+    iterations_in,
+    read_trackers,
+    tracker_text,
+)
 from ckpt_doctor.loaders.discovery.steps import subfolders_of
 
 
-def check_tracker(folder: Folder) -> Iterator[Finding]:
-    """Find a tracker that Megatron cannot follow, in a folder that has iterations."""
+def check_trackers(folder: Folder) -> Iterator[Finding]:
+    """Find a tracker that Megatron cannot follow, or two that disagree, in a folder that has iterations."""
     iterations = iterations_in(folder)
     if not iterations:
         return
     try:
-        named = read_tracker(folder)
+        trackers = read_trackers(folder)
     except CheckpointError as failure:
         yield failure.finding
         return
-    if named is None or named in subfolders_of(folder):
+    if not trackers:
         return
-    newest, content = iterations[-1], f"names {named}" if named else "holds no iteration"
-    message = f"it {content}, but the iterations here are {listed(reversed(iterations))}"
-    help = f"give {folder.join(newest)} as the path, or write {tracker_text(newest)} into it"
-    yield error(Code.MISSING_FILE, folder.join(TRACKER), message, help)
+    (file, named), *others = trackers.items()
+    present = [name for name in trackers.values() if name in subfolders_of(folder)]
+    if named not in present:
+        message = f"it {_says(named)}, but the iterations here are {listed(reversed(iterations))}"
+        help = _point_to(present[0] if present else iterations[-1], trackers, folder)
+        yield error(Code.MISSING_FILE, folder.join(file), message, help)
+    elif others and trackers[TRACKER] != named:
+        message = (
+            f"it {_says(trackers[TRACKER])}, but {LATEST_PROGRESS} names {named}. "
+            "Megatron 0.21 goes by that file, and older releases by this one"
+        )
+        yield warning(Code.AMBIGUOUS, folder.join(TRACKER), message, _point_to(present[-1], trackers, folder))
+
+
+def _says(iteration: str) -> str:
+    return f"names {iteration}" if iteration else "holds no iteration"
+
+
+def _point_to(iteration: str, trackers: dict[str, str], folder: Folder) -> str:
+    """How to have all trackers name this iteration."""
+    steps = []
+    if trackers.get(LATEST_PROGRESS, iteration) != iteration:
+        has_progress = PROGRESS in subfolders_of(folder)[iteration].files
+        steps.append(f"copy its {PROGRESS} over {LATEST_PROGRESS}" if has_progress else f"delete {LATEST_PROGRESS}")
+    if trackers.get(TRACKER) != iteration:
+        steps.append(f"write {tracker_text(iteration)} into {TRACKER}")
+    return f"give {folder.join(iteration)} as the path, or {' and '.join(steps)}"

@@ -1,4 +1,4 @@
-"""Megatron's `--save` folder: its iterations, the file that names the one to load, and what lies beside the weights."""
+"""Megatron's `--save` folder: its iterations, the files that name the one to load, and what lies beside them."""
 
 import json
 import re
@@ -6,12 +6,16 @@ import re
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.io.sources import Source
+from ckpt_doctor.core.values.numbers import as_count, as_number
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 
 TRACKER = "latest_checkpointed_iteration.txt"
+PROGRESS = "train_state.pt"
 LATEST_PROGRESS = "latest_train_state.pt"
-"""Newer releases write the tracker's number in this file too."""
+"""A copy of an iteration's `PROGRESS`. Where there is one, release 0.21 goes by it and does not read the text."""
 BACKENDS = "metadata.json"
 """It marks a folder as `torch_dist`, and is written last."""
 COMMON = "common.pt"
@@ -49,11 +53,31 @@ def iterations_in(folder: Folder) -> list[str]:
     return sorted(found, key=lambda name: name != "release")
 
 
-def read_tracker(folder: Folder) -> str | None:
-    """The name of the folder that the tracker points to. Empty if it holds no iteration, and None if there is none."""
-    source = folder.files.get(TRACKER)
-    if source is None:
+def read_trackers(folder: Folder) -> dict[str, str]:
+    """The folder that each tracker names, by the tracker's name. The one that Megatron follows comes first."""
+    trackers = {}
+    if LATEST_PROGRESS in folder.files and (named := _named_in_progress(folder.files[LATEST_PROGRESS])):
+        trackers[LATEST_PROGRESS] = named
+    if TRACKER in folder.files:
+        trackers[TRACKER] = _named_in_text(folder.files[TRACKER])
+    return trackers
+
+
+def _named_in_progress(source: Source) -> str | None:
+    """None if the file is damaged, which a scan reports as it does of any file."""
+    file = FileCache().load(source)
+    if any(finding.is_about_access for finding in file.errors):
+        file.require_intact()
+    if file.errors or not isinstance(file.root, dict):
         return None
+    if as_number(file.root.get("release")):
+        return "release"
+    step = as_count(file.root.get("step"))
+    return None if step is None else f"iter_{step:07d}"
+
+
+def _named_in_text(source: Source) -> str:
+    """Empty if it holds no iteration."""
     data = source.read(0, min(source.size, _LONGEST_TRACKER))
     text = data.decode(json.detect_encoding(data), "replace").strip()
     if re.fullmatch("[0-9]{1,18}", text):
@@ -70,7 +94,7 @@ def is_bookkeeping(name: str, folder: Folder) -> bool:
     """Whether a file in this folder is training state, though elsewhere a file of its name may hold weights."""
     if folder.name == _VERL_SHARDS and folder.parent is not None and folder.parent.name in ("optimizer", "extra"):
         return True
-    return name == LATEST_PROGRESS or (name in (COMMON, "train_state.pt") and is_megatron_save(folder))
+    return name == LATEST_PROGRESS or (name in (COMMON, PROGRESS) and is_megatron_save(folder))
 
 
 def describing_folders(folder: Folder) -> list[Folder]:

@@ -10,7 +10,7 @@ from ckpt_doctor.core.help import SAME_SAVE
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.tensors.sampling import first_values
 from ckpt_doctor.core.values.numbers import as_count
-from ckpt_doctor.core.values.tree import Value, key_text
+from ckpt_doctor.core.values.tree import Value, key_text, walk
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.megatron import describing_folders
 from ckpt_doctor.loaders.discovery.survey import Candidate
@@ -20,6 +20,7 @@ from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
 from ckpt_doctor.loaders.layouts.megatron.args import args_in, parallel_sizes, size_of
 from ckpt_doctor.loaders.layouts.megatron.grid import TO_TORCH_DIST, Grid, Place, RankFile, placed, require_one_save
 from ckpt_doctor.loaders.layouts.megatron.joining import Part, join
+from ckpt_doctor.loaders.layouts.megatron.torch_dist import MOMENT
 from ckpt_doctor.loaders.layouts.weights import Weights
 
 _MODEL_KEY = re.compile(r"model([0-9]{0,9})")
@@ -32,6 +33,17 @@ _BEFORE_CORE = (
 @dataclass(frozen=True, eq=False, repr=False)
 class _RankFiles(Checkpoint):
     parts: Sequence[Part] = ()
+
+    def moments(self) -> dict[str, Tensor]:
+        """Each rank's own, by its folder and their place in its file. The optimizer knows no parameter's name."""
+        moments = {}
+        for file in self.files:
+            is_rank_file = names.MEGATRON_FILE.fullmatch(file.source.name) and isinstance(file.root, dict)
+            folder = file.path.rpartition("/")[0].rpartition("/")[2]
+            for name, value in walk(file.root.get("optimizer") if is_rank_file else file.root):
+                if isinstance(value, Tensor) and MOMENT.search(name):
+                    moments[f"{folder}/{name}"] = value
+        return moments
 
 
 def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkpoint:

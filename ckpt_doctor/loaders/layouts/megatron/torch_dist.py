@@ -23,6 +23,7 @@ Loaded = TypeVar("Loaded", bound=Checkpoint)
 COMMON_ITEM = "common_state/shard_0_1"
 """From release 0.19 on, this item takes the place of common.pt."""
 OPTIMIZER = re.compile(r"(?:chained_[0-9]+\.)?optimizer\.")
+MOMENT = re.compile(r"\.(?:exp_avg|exp_avg_sq|momentum_buffer)(?:\.|$)")
 _OBJECT = re.compile(r"/shard_[0-9.]+_[0-9.]+$")
 _OWN_NAME = re.compile(r"(?:module\.)*(?:embedding\.word_embeddings|decoder\.layers\.\w+\.linear_\w+)\.weight")
 
@@ -34,7 +35,8 @@ def is_torch_dist(state: dict[Value, Value]) -> bool:
 
 def with_record(checkpoint: Loaded, folder: Folder, files: FileCache) -> Loaded:
     """Add what Megatron recorded of the run, and the folders with its config and tokenizer."""
-    buckets = {each for name, each in checkpoint.state.items() if isinstance(each, Tensor) and ".bucket_idx_" in name}
+    tensors = ((str(name), each) for name, each in checkpoint.state.items() if isinstance(each, Tensor))
+    buckets = {each for name, each in tensors if ".bucket_idx_" in name}
     checkpoint = replace(checkpoint, model_folders=describing_folders(folder), padded=buckets)
     try:
         common = _common_state(checkpoint.state, folder, files)
@@ -62,6 +64,24 @@ def model_weights(state: dict[Value, Value], key: str, path: str) -> Weights:
     return weights.under(key, path)
 
 
+def common_state_in(state: Value) -> dict[Value, Value] | None:
+    """The dict with the args and the iteration, if it is an item of this state."""
+    match state.get(COMMON_ITEM) if isinstance(state, dict) else None:
+        case [dict(common)]:
+            return common
+    return None
+
+
+def moments_in(state: Value) -> dict[str, Tensor]:
+    """The optimizer's moments, if the state has Megatron's flat names. They are whole buckets, or one for a weight."""
+    entries = state.items() if isinstance(state, dict) else ()
+    return {
+        name: value
+        for name, value in entries
+        if isinstance(value, Tensor) and isinstance(name, str) and OPTIMIZER.match(name) and MOMENT.search(name)
+    }
+
+
 def _is_weight(name: Value, key: str) -> bool:
     if not isinstance(name, str) or name.endswith("._extra_state"):
         return False
@@ -81,9 +101,8 @@ def _kinds_of(names: Collection[Value]) -> list[str]:
 
 def _common_state(state: dict[Value, Value], folder: Folder, files: FileCache) -> dict[Value, Value]:
     """Empty if only the model was saved."""
-    match state.get(COMMON_ITEM):
-        case [dict(common)]:
-            return common
+    if (common := common_state_in(state)) is not None:
+        return common
     if COMMON not in folder.files:
         return {}
     file = files.load(folder.files[COMMON])
