@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ckpt_doctor.training.callback import DoctorCallback
     from ckpt_doctor.training.saving import save_model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CheckpointError",
     "DoctorCallback",

@@ -13,7 +13,7 @@ from rich.text import Text
 
 ROOT = Path(__file__).resolve().parent.parent
 RUN = ROOT / "tests/fixtures/hf-zero3-w8-llama/input"
-ARGUMENTS = ["scan", "checkpoint-4/global_step4"]
+ARGUMENTS = ["scan", "checkpoint-4"]
 COLUMNS, CELL_WIDTH, LINE_HEIGHT, MARGIN = 80, 8.4, 19, 16
 COLOURS = {1: "#ff7b72", 2: "#7ee787", 3: "#e3b341", 6: "#79c0ff"}
 

@@ -62,7 +62,7 @@ def main() -> None:
     \b
     Examples:
       ckpt-doctor scan out/checkpoint-500
-      ckpt-doctor convert out/checkpoint-500 --to safetensors
+      ckpt-doctor convert out/checkpoint-500 --to hf
       ckpt-doctor reshard out/checkpoint-500 --world-size 6 -o resharded
       ckpt-doctor repair out/checkpoint-500 --log train.log
     """

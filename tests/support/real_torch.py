@@ -3,7 +3,7 @@
 import pickle
 import types
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -18,6 +18,9 @@ _REGISTERED_BY_TORCH = [
 
 @contextmanager
 def fresh_allowlist():
+    # A failed load leaves its half-read sparse tensors queued, and torch would fail the next load for them.
+    with suppress(RuntimeError):
+        torch._utils._validate_loaded_sparse_tensors()
     before = list(torch.serialization.get_safe_globals())
     torch.serialization.clear_safe_globals()
     torch.serialization.add_safe_globals(_REGISTERED_BY_TORCH)
