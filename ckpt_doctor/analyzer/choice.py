@@ -27,11 +27,6 @@ from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
 from ckpt_doctor.loaders.layouts.loading import load_checked
 from ckpt_doctor.loaders.layouts.weights import Reason
 
-_PREFERRED_NAMES = (
-    *("model.safetensors", "adapter_model.safetensors", "diffusion_pytorch_model.safetensors"),
-    *("pytorch_model.bin", "adapter_model.bin", "diffusion_pytorch_model.bin"),
-)
-
 
 def choose(paths: list[str], files: FileCache, choice: WeightChoice) -> Checkpoint:
     """Raises `CheckpointError` if there is no checkpoint or no telling which. One with faults is returned."""
@@ -222,7 +217,7 @@ class _Chooser:
     def _model_file(self, folder: Folder) -> _Chosen | None:
         """The weights that `from_pretrained` would open."""
         own = self._directly_in(folder)
-        name = next((name for name in _PREFERRED_NAMES if any(each.model_name == name for each in own)), None)
+        name = next((name for name in names.MODEL_FILES if any(each.model_name == name for each in own)), None)
         if name is None:
             return None
         forms = [self._load(candidate) for candidate in own if candidate.model_name == name]

@@ -6,9 +6,16 @@ from dataclasses import dataclass
 
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.converters.execution import execute
-from ckpt_doctor.converters.options import ConvertOptions, Strings, parse_output, parse_selection, parse_shard_size
+from ckpt_doctor.converters.options import (
+    ConvertOptions,
+    Strings,
+    parse_output,
+    parse_selection,
+    parse_shard_size,
+    require_jobs,
+)
 from ckpt_doctor.converters.planners.registry import make_plan
-from ckpt_doctor.core.findings import Finding, misuse
+from ckpt_doctor.core.findings import Finding
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.loaders.discovery.survey import PathLike, as_paths
@@ -71,8 +78,7 @@ def convert(
     >>> convert("out/checkpoint-500", to="safetensors", output="model", dtype="bf16").files
     ['model.safetensors', 'config.json', 'trainer_state.json', 'training_args.json']
     """
-    if jobs is not None and jobs < 1:
-        raise misuse("--jobs", f"it is {jobs}", "give 1 or more")
+    require_jobs(jobs)
     if merge_into is not None and to == "safetensors":
         to = "hf"
     options = ConvertOptions(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.converters.execution import execute
-from ckpt_doctor.converters.options import parse_output
+from ckpt_doctor.converters.options import parse_output, require_jobs
 from ckpt_doctor.converters.planners.reshard import ReshardOptions, plan_reshard
 from ckpt_doctor.converters.resharding.batch import Batch
 from ckpt_doctor.core.findings import Finding, misuse
@@ -60,8 +60,7 @@ def reshard(
     >>> reshard("out/checkpoint-500", world_size=6, output="six/checkpoint-500").gradient_accumulation_steps
     8
     """
-    if jobs is not None and jobs < 1:
-        raise misuse("--jobs", f"it is {jobs}", "give 1 or more")
+    require_jobs(jobs)
     folder = parse_output(output)
     if folder is None:
         raise misuse("-o", "it is missing", "give the folder to write")

@@ -100,6 +100,11 @@ def parse_output(output: PathLike | None) -> Path | None:
     return Path(os.path.expanduser(output))
 
 
+def require_jobs(jobs: int | None) -> None:
+    if jobs is not None and jobs < 1:
+        raise misuse("--jobs", f"it is {jobs}", "give 1 or more")
+
+
 def parse_shard_size(size: int | str | None) -> int | None:
     """The bytes in a size such as 5GB, where GB is a power of 1000 and GiB a power of 1024."""
     if size is None:

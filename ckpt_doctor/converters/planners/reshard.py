@@ -183,7 +183,7 @@ def _find_stale(tag: str, folder: Path) -> Stale:
     present = os.listdir(folder)
     stale = [name for name in reversed(_ENTRY_POINTS) if name in present]
     if stale:  # Weights in a folder that is no save are not ours to remove.
-        stale += [name for name in present if names.MODEL_FILE.fullmatch(names.unsharded_name(name) or name)]
+        stale += [name for name in present if names.is_of_model_file(name)]
     stale += [name for name in present if _STATE_OF_A_SAVE.fullmatch(name)]
     if (folder / tag).is_dir():
         stale += [f"{tag}/{path.name}" for path in sorted((folder / tag).iterdir()) if not path.is_dir()]

@@ -52,7 +52,7 @@ def plain_files(run: SavedRun, beside: Beside) -> list[OutputFile]:
 def _is_older_form(name: str, weights: str) -> bool:
     """Whether a file holds the 16-bit weights that the masters in `weights` replace."""
     folder, _, base = name.rpartition("/")
-    return folder == weights.rpartition("/")[0] and bool(names.MODEL_FILE.fullmatch(names.unsharded_name(base) or base))
+    return folder == weights.rpartition("/")[0] and names.is_of_model_file(base)
 
 
 def _weights_file(run: SavedRun, beside: Beside) -> OutputFile:

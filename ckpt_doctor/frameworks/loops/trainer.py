@@ -69,9 +69,7 @@ def _reads(trainer: TrainerFolder) -> Callable[[str], bool]:
         shards = {LATEST, *(tag.name for tag in trainer.tags)}
         return lambda name: name in always or name in shards or bool(RNG_FILE.fullmatch(name))
     if any(map(names.FSDP_MODEL.fullmatch, present)):
-        return lambda name: (
-            not (_NEVER_READ.fullmatch(name) or names.MODEL_FILE.fullmatch(names.unsharded_name(name) or name))
-        )
+        return lambda name: not (_NEVER_READ.fullmatch(name) or names.is_of_model_file(name))
     return lambda name: not _NEVER_READ.fullmatch(name)
 
 

@@ -29,8 +29,12 @@ CHECKPOINT_FILE = re.compile(
     r".+\.(?:pt|pth|ckpt|safetensors|pkl|pickle|th|pth\.tar|pt\.tar)"
     r"|(?:.*pytorch_model.*|adapter_model|training_args|optimizer.*|scheduler.*|learned_embeds.*)\.bin"
 )
-MODEL_FILE = re.compile(r"(?:model|pytorch_model|adapter_model|diffusion_pytorch_model)\.(?:safetensors|bin)")
-"""What `from_pretrained` looks for."""
+MODEL_FILES = (
+    *("model.safetensors", "adapter_model.safetensors", "diffusion_pytorch_model.safetensors"),
+    *("pytorch_model.bin", "adapter_model.bin", "diffusion_pytorch_model.bin"),
+)
+"""What `from_pretrained` looks for, in the order of its preference."""
+MODEL_FILE = re.compile("|".join(map(re.escape, MODEL_FILES)))
 STATE_FILE = re.compile(
     r"(?:optimizer|optim|scheduler|scaler|sampler|rng_state|random_states|training_args|extra_state"
     r"|custom_checkpoint|dl_state_dict)(?:[_-].*)?(?:\.(?:pt|pth|bin|pkl))?"
@@ -75,3 +79,8 @@ def is_ignored_folder(name: str) -> bool:
 
 
 ADAPTER_CONFIG = "adapter_config.json"
+
+
+def is_of_model_file(name: str) -> bool:
+    """Whether it is a file that `from_pretrained` looks for, or a shard or the index of one."""
+    return (unsharded_name(name) or name) in MODEL_FILES
