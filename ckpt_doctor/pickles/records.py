@@ -24,7 +24,8 @@ def read_with_records(
     `count` is called for each record, and may raise `CheckpointError`.
     """
     dialect = _Dialect(classes, sequence, count)
-    return read_pickle(data, path, 0, {op.REDUCE: dialect.reduce, op.BUILD: dialect.build})
+    pickle = read_pickle(data, path, 0, {op.REDUCE: dialect.reduce, op.BUILD: dialect.build})
+    return read_pickle(data, path) if dialect.is_misused(pickle) else pickle
 
 
 class _Dialect:
@@ -67,6 +68,14 @@ class _Dialect:
         made.__class__, made.entries = Record, state.entries
         machine.nodes_left += 2
         machine.earned_opcodes += _OPCODES_OF_A_RECORD
+
+    def is_misused(self, pickle: Pickle) -> bool:
+        """Whether a record or a shared sequence is called or filled later, which takes ordinary objects to judge."""
+        return (
+            any(type(each.target) is Record for each in pickle.tamperings)
+            or any(Record in (type(call.callee), type(call.args), type(call.kwargs)) for call in pickle.calls)
+            or any(sequence.is_filled for sequence in self._made_sequences)
+        )
 
     def _is_record(self, call: Call, state: Node) -> bool:
         if call.opcode != "NEWOBJ" or type(call.callee) is not Global or type(call.args) is not tuple or call.args:

@@ -1,8 +1,11 @@
 """Distributed checkpoints with many chunks, whose metadata and items take the fast ways. torch reads them too."""
 
+import io
 import os
 import pickle
+import pickletools
 import random
+import zipfile
 
 import pytest
 import torch
@@ -89,6 +92,38 @@ def test_a_late_chunk_hides_no_global(tmp_path, is_called):
 
     assert "dangerous-global" in codes(scan(folder))
     assert not (tmp_path / "marker").exists()
+
+
+@pytest.mark.parametrize("opcodes", [b"2)R0", b"}\x8c\x01acos\nsystem\nsb"], ids=["called", "filled again"])
+def test_a_late_object_that_is_misused_is_judged_as_in_any_pickle(tmp_path, opcodes):
+    folder = write_many_ranks(tmp_path / "dcp", random_weights(0, 8), 8)
+    data = (folder / ".metadata").read_bytes()
+    behind = [position + 1 for opcode, _, position in pickletools.genops(data) if opcode.name == "BUILD"][-4]
+    for file in (folder / ".metadata", tmp_path / "plain.pkl"):
+        file.write_bytes(data[:behind] + opcodes + data[behind:])
+
+    found, plain = ({each.message for each in scan(path).errors} for path in (folder, tmp_path / "plain.pkl"))
+
+    assert found >= plain != set()
+
+
+def test_a_late_chunk_hides_no_pickle_behind_its_values(tmp_path):
+    folder = write_many_ranks(tmp_path, {"weight": torch.rand(8, 4)}, 2)
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    for place in metadata.storage_data.values():
+        with zipfile.ZipFile(folder / place.relative_path) as saved, zipfile.ZipFile(item := io.BytesIO(), "w") as new:
+            new.writestr(zipfile.ZipInfo("archive/data.pkl.txt"), "")
+            for name in ("data/0", "data.pkl", "version"):
+                new.writestr(zipfile.ZipInfo(f"archive/{name}"), saved.read(f"archive/{name}"))
+        (folder / place.relative_path).write_bytes(item.getvalue())
+        place.length = len(item.getvalue())
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    assert codes(scan(folder)) == set()
+    late = folder / "__1_0.distcp"
+
+    late.write_bytes(late.read_bytes().replace(b"collections\nOrderedDict", b"subprocess\ncheck_output"))
+
+    assert "dangerous-global" in codes(scan(folder))
 
 
 def test_a_remote_scan_makes_requests_by_file_and_a_convert_checks_each_chunk(tmp_path):

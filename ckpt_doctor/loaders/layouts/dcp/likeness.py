@@ -6,13 +6,16 @@ The chunks of one shape are zips that differ only in their values, in the CRC of
 from dataclasses import dataclass, replace
 
 from ckpt_doctor.core.io.sources import Reader
+from ckpt_doctor.core.io.storages import ZIP_HEADER
 from ckpt_doctor.core.tensors.recipes import Box, Tensor
 from ckpt_doctor.loaders.formats.file import File
-from ckpt_doctor.loaders.formats.torch.zip_directory import CRC_IN_ENTRY, NAME_IN_ENTRY
+from ckpt_doctor.loaders.formats.torch.zip_directory import CRC_IN_ENTRY, NAME_IN_ENTRY, read_directory
 from ckpt_doctor.loaders.layouts.dcp.metadata import Item
 
 _MOST_BYTES = 4096
 _NO_CRC = bytes(4)
+_ID = ".data/serialization_id"
+_BEHIND_THE_VALUES = ("version", ".data/version", _ID)
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,11 @@ class Likeness:
             return None
         head, tail = reader.read(item.offset, head_size), reader.read(values_end, tail_size)
         directory = tail[max(0, tail.find(b"PK\1\2")) :]
-        names = (f"{file.inner_name}/{name}".encode() for name in (storage.name, ".data/serialization_id"))
+        names = (f"{file.inner_name}/{name}".encode() for name in (storage.name, _ID))
         places = [directory.find(name) - NAME_IN_ENTRY + CRC_IN_ENTRY for name in names if name in directory]
-        if b"/data.pkl" not in head or not places or min(places) < 0 or _crc_at(directory, places[0]) != storage.crc:
+        if not places or min(places) < 0 or _crc_at(directory, places[0]) != storage.crc:
+            return None
+        if not _has_all_that_matters(head, reader, item, storage.name):
             return None
         return cls(file, box, item.offset, head, _blanked(directory, places), places)
 
@@ -60,6 +65,21 @@ class Likeness:
         storage = self.box.storage
         moved = replace(storage, source=reader.source, offset=storage.offset - self.start + item.offset, crc=crc)
         return Box(moved, *self.box[1:])
+
+
+def _has_all_that_matters(head: bytes, reader: Reader, item: Item, values: str) -> bool:
+    """Whether the pickle and the byte order lie in the head. No other member's bytes are compared."""
+    members = read_directory(reader, item.offset, item.offset + item.length) or {}
+    for name, member in members.items():
+        if name.partition("/")[2] in (values, *_BEHIND_THE_VALUES):
+            continue
+        data = member.header_offset - item.offset + ZIP_HEADER.size
+        if data > len(head):
+            return False
+        _, name_length, extra_length = ZIP_HEADER.unpack_from(head, data - ZIP_HEADER.size)
+        if data + name_length + extra_length + member.stored_size > len(head):
+            return False
+    return bool(members)
 
 
 def _crc_at(directory: bytes, place: int) -> int:
