@@ -8,6 +8,8 @@ from ckpt_doctor.frameworks.loops.shortfalls import no_optimizer
 from ckpt_doctor.loaders.discovery.tags import is_tag
 from ckpt_doctor.loaders.layouts.optimizer_state import has_optimizer_state
 
+_LOAD_UNIVERSAL = '"checkpoint": {"load_universal": true} in DeepSpeed\'s config'
+
 
 def _examine(loaded: Loaded) -> Resume | None:
     checkpoint = next((each for each in loaded.checkpoints if each.path == loaded.path), None)
@@ -15,7 +17,8 @@ def _examine(loaded: Loaded) -> Resume | None:
         return None
     has_optimizer = has_optimizer_state(checkpoint.files, [checkpoint])
     obstacles = [*checkpoint.faults, *([] if has_optimizer else [no_optimizer(loaded.path)])]
-    return Resume(checkpoint.step, checkpoint.world_size, obstacles=obstacles)
+    setting = _LOAD_UNIVERSAL if checkpoint.kind == "universal" else None
+    return Resume(checkpoint.step, checkpoint.world_size, obstacles=obstacles, setting=setting)
 
 
 def _resume_hint(path: str) -> str:

@@ -27,6 +27,8 @@ class Resume:
     eval_loss: float | None = None
     best_step: int | None = None
     """The step of the run's best checkpoint, as far as this save knew."""
+    setting: str | None = None
+    """What a resume from this save needs beyond the loop's `resume_hint`."""
 
 
 @dataclass(frozen=True, eq=False)

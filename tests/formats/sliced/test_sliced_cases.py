@@ -124,6 +124,17 @@ def test_latest_takes_the_save_unless_it_has_lost_a_file(name, save, tmp_path):
     assert latest(run).path is None
 
 
+def test_the_hint_to_resume_from_a_universal_checkpoint_has_its_setting(tmp_path):
+    run = Case("universal-qwen2-tp2", tmp_path).folder / "input"
+    shutil.copytree(run / "global_step2_universal", run / "global_step4_universal")
+    (run / "global_step4_universal/zero/optimizer_state.pt").unlink()
+
+    said = " ".join(CliRunner().invoke(main, ["scan", str(run)]).stdout.split())
+
+    assert '"checkpoint": {"load_universal": true}' in said
+    assert "tag='global_step2_universal'" in said
+
+
 def _assert_right_or_named(case, *culprits):
     refusal = case.refusal()
     if refusal is None:

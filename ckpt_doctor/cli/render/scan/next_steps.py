@@ -63,4 +63,6 @@ def _resume_from_earlier(scan: Scan) -> Iterator[Help]:
     words = "resume from the last good one"
     if good[-1].step is not None and saves[-1].step is not None:
         words += f", which loses {counted(saves[-1].step - good[-1].step, 'step')}"
+    if good[-1].resume.setting:
+        words += f", with {good[-1].resume.setting}"
     yield Help(words, good[-1].loop.resume_hint(good[-1].path))
