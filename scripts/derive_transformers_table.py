@@ -7,11 +7,14 @@ Every model class is built once on the meta device, to see which models it conta
 """
 
 import argparse
+import ast
+import inspect
 import json
 import os
 import re
 import sys
 import warnings
+from functools import cache
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # Some default configs name a backbone on the Hub.
@@ -26,6 +29,7 @@ TABLE = Path(__file__).resolve().parent.parent / "ckpt_doctor/frameworks/transla
 TASKS = ("", "FOR_CAUSAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_IMAGE_TEXT_TO_TEXT_", "FOR_BACKBONE_")
 """The Auto classes with which one model builds another, and with which a config without a class is opened."""
 DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth", "encoder_layers", "decoder_layers")
+WITH_WEIGHT = (torch.nn.Linear, torch.nn.Embedding, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 PAIRED = {
     "EncoderDecoderConfig": {"encoder": "bert", "decoder": "bert"},
     "VisionEncoderDecoderConfig": {"encoder": "vit", "decoder": "bert"},
@@ -191,8 +195,60 @@ def describe(model):
         "ties": model._tied_weights_keys,
         "tied_by_default": bool(getattr(model.config, "tie_word_embeddings", False)),
         "unsaved": sorted(type(model)._keys_to_ignore_on_save or ()),
+        "always": modules_always_built(model),
     }
     return {key: value for key, value in entry.items() if value}
+
+
+def modules_always_built(model):
+    """The modules with a weight, and the parts, that a class has under any config. Those in lists are left out."""
+    may_lack = model._keys_to_ignore_on_load_missing or ()
+    return [path for path in always_inside(model) if not any(re.search(each, f"{path}.weight") for each in may_lack)]
+
+
+def always_inside(module, prefix=""):
+    for name, child in module.named_children():
+        if name not in always_assigned(type(module)):
+            continue
+        if isinstance(child, transformers.PreTrainedModel) or has_fixed_weight(child):
+            yield prefix + name
+        else:
+            yield from always_inside(child, f"{prefix}{name}.")
+        if asks_for_pooler(module, child):
+            yield f"{prefix}{name}.pooler.dense"
+
+
+def asks_for_pooler(module, child):
+    """Whether a classifier reads its base model's pooler, which that model by itself may go without."""
+    if not type(module).__name__.endswith("ForSequenceClassification"):
+        return False
+    is_optional = "add_pooling_layer" in inspect.signature(type(child).__init__).parameters
+    return is_optional and hasattr(getattr(child, "pooler", None), "dense")
+
+
+def has_fixed_weight(module):
+    kind = type(module)
+    is_fixed = issubclass(kind, WITH_WEIGHT) or kind is torch.nn.LayerNorm
+    return module._parameters.get("weight") is not None and (is_fixed or "weight" in always_assigned(kind))
+
+
+@cache
+def always_assigned(kind):
+    """The attributes that the constructor sets just once, outside any branch, to an instance of a fixed class."""
+    code = getattr(inspect.unwrap(kind.__init__), "__code__", None)
+    if code is None or "transformers" not in Path(code.co_filename).parts:
+        return set()
+    constructor = ast.parse("if True:\n" + "".join(inspect.getsourcelines(code)[0])).body[0].body[0]
+    attributes = [node for node in ast.walk(constructor) if isinstance(node, ast.Attribute)]
+    stored = [node.attr for node in attributes if isinstance(node.ctx, ast.Store)]
+    names = set()
+    for statement in constructor.body:
+        match statement:
+            case ast.Assign([ast.Attribute(ast.Name("self"), name)], ast.Call() as call) if stored.count(name) == 1:
+                is_class = re.fullmatch(r"(?:\w+\.)*[A-Z]\w+(?:\._?from_config)?", ast.unparse(call.func))
+                if is_class and not re.search("affine|with_scale", ast.unparse(call)):
+                    names.add(name)
+    return names
 
 
 def parts_of(module, prefix=""):

@@ -3,6 +3,7 @@
 import re
 
 from ckpt_doctor.frameworks.libraries.checks.families import Config
+from ckpt_doctor.frameworks.libraries.checks.fixed_weights import lost_fixed_weights
 from ckpt_doctor.frameworks.libraries.checks.layers import check_layers
 from ckpt_doctor.frameworks.libraries.checks.prefixes import check_names
 from ckpt_doctor.frameworks.libraries.checks.tokenizer import TOKENIZER_FILES, read_tokenizer
@@ -38,6 +39,8 @@ def _check(model: ModelFolder) -> Identity | None:
     if not config.is_own_code and check_layers(model, config):
         check_vocabulary(model, config, tokenizer)
         check_classifier(model, config)
+    if model.loads and lost_fixed_weights(fields, model.weights):
+        model.doubt()  # It is no fault if another class opens it than the config names.
     return Identity(config.architecture, blueprint=blueprint)
 
 

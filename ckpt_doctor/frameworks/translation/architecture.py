@@ -113,6 +113,18 @@ class Architecture:
         """The live names that are never saved, since the model computes those tensors."""
         return {part.path + name for part in self._parts for name in part.entry.get("unsaved", ())}
 
+    def always_built(self, names: Collection[str] = ()) -> list[str]:
+        """The live names of the weights outside any list of layers that the class has under every config.
+
+        A part that only some configs build counts if some of `names` lie in it.
+        """
+        paths = {part.path for part in self._parts}
+        built = [""]
+        for part in self._parts:
+            if part.path in built or any(name.startswith(part.path) for name in names):
+                built += [f"{part.path}{module}." for module in part.entry.get("always", ())]
+        return [f"{path}weight" for path in built if path not in paths]
+
     @cached_property
     def _parts(self) -> list[_Part]:
         return list(_parts_of(self.name, self.config))

@@ -69,6 +69,32 @@ def test_no_weight_of_a_layer_is_lost_unnoticed(tmp_path, class_name):
 
 
 @pytest.mark.parametrize(
+    ("class_name", "lost"),
+    [
+        ("BloomForCausalLM", "ln_f"),
+        ("T5ForConditionalGeneration", "decoder.final_layer_norm"),
+        ("BertForQuestionAnswering", "qa_outputs"),
+        ("RobertaForMaskedLM", "lm_head.dense"),
+        ("AlbertForMaskedLM", "position_embeddings"),
+        (BERT, "pooler"),
+    ],
+)
+def test_a_model_that_lacks_a_weight_outside_its_layers_is_not_said_to_load(tmp_path, class_name, lost):
+    whole = answer(saved(tmp_path, class_name))
+    edit_weights(tmp_path / "model.safetensors", without(lost))
+
+    assert not really_loads(tmp_path, class_name)
+    assert (whole, answer(tmp_path)) == ((True, []), (None, []))
+
+
+def test_a_hidden_size_that_some_other_weight_happens_to_have_is_not_said_to_load(tmp_path):
+    edit_json(saved(tmp_path, "PhiForCausalLM") / "config.json", hidden_size=12)
+
+    assert not really_loads(tmp_path, "PhiForCausalLM")
+    assert not answer(tmp_path)[0]
+
+
+@pytest.mark.parametrize(
     ("class_name", "changes"),
     [
         (LLAMA, {"vocab_size": 39}),

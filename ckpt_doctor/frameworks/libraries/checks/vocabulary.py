@@ -9,7 +9,7 @@ from ckpt_doctor.core.text import listed
 from ckpt_doctor.frameworks.libraries.checks.families import Config
 from ckpt_doctor.frameworks.libraries.checks.layers import AT_RANDOM, SAME_SAVE, outside_layers
 from ckpt_doctor.frameworks.libraries.checks.tokenizer import Tokens
-from ckpt_doctor.frameworks.libraries.model_folder import ModelFolder
+from ckpt_doctor.frameworks.libraries.model_folder import ModelFolder, size_in
 
 _EMBEDDING = re.compile(
     r"(?:[a-z_][\w]*\.)*(?:embed_tokens|(?:word|tok)_embeddings|token_embedding|tokens_embed|shared|wte|embed_in"
@@ -23,6 +23,7 @@ _PLACEHOLDER = re.compile(r"[<\[].*(?:mask|image|img|audio|video).*[>\]]", re.IG
 _PREDICTS_TOKENS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration")
 _CLASSIFIES = re.compile(r".+For(?:Sequence|Token|Image)Classification")
 _CLASSIFIERS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
+_OWN_WIDTHS = ("embedding_size", "input_embedding_size", "word_embed_proj_dim")
 _RESIZE = "model.resize_token_embeddings()"
 
 
@@ -49,9 +50,7 @@ def check_vocabulary(model: ModelFolder, config: Config, tokenizer: Sequence[Tok
         model.doubt()
     elif not _check_rows(model, config, {name: shape, **(heads if config.family else {})}, size):
         return
-    if config.family and config.size("hidden") not in (None, shape[1]) and model.loads is not False:
-        message = f"{name} has shape {list(shape)}, but config.json has a hidden size of {config.size('hidden')}"
-        model.mismatch(message, SAME_SAVE, is_certain=model.weights[name].dtype.is_float)
+    _check_width(model, config, name)
     if predicts_tokens and is_untied and not heads:
         _check_head(model, config, list(embeddings), rows)
     _check_tokens(model, tokenizer, name, rows)
@@ -97,6 +96,15 @@ def _check_rows(model: ModelFolder, config: Config, shapes: dict[str, tuple[int,
         model.mismatch(message, f"if the embedding was resized, correct vocab_size; else {SAME_SAVE}")
         return False
     return True
+
+
+def _check_width(model: ModelFolder, config: Config, embedding: str) -> None:
+    """Hold the embedding against the hidden size, unless the config gives it a width of its own."""
+    tensor, hidden = model.weights[embedding], config.size("hidden")
+    own = None if config.family else size_in(config.text, *_OWN_WIDTHS)
+    if hidden is not None and tensor.shape[1] not in (hidden, own) and model.loads is not False:
+        message = f"{embedding} has shape {list(tensor.shape)}, but config.json has a hidden size of {hidden}"
+        model.mismatch(message, SAME_SAVE, is_certain=config.family is not None and tensor.dtype.is_float)
 
 
 def _check_head(model: ModelFolder, config: Config, embeddings: list[str], rows: int) -> None:
