@@ -24,6 +24,9 @@ UNQUANTIZED = "give --merge-into the 16-bit model that it was made from, and qua
 _QUANTIZATION = ("quantization_config", "compression_config", "quantization")
 _USUAL_HEAD = "lm_head.weight"
 _USUAL_EMBEDDING = re.compile(r"(?:.*\.)?(?:embed_tokens|embed_in|word_embeddings|tok_embeddings|wte)\.weight")
+_NEW_NORM = {"gamma": "weight", "beta": "bias"}
+_OLD_NORM = re.compile(r"(?<=LayerNorm\.)(?:gamma|beta)$")
+"""The published BERT has these names. transformers renames them as it loads, and never back."""
 _PLAIN_NAME = re.compile(r"[\w.]+")
 
 
@@ -83,7 +86,7 @@ def open_base(path: str, files: FileCache) -> Base:
             message = f"it has LoRA weights itself, such as {name}, so it is no base model"
             help = "give the adapter as PATH, and its base after --merge-into"
             raise refusal(Code.UNSUPPORTED_ADAPTER, checkpoint.path, message, help)
-        tensors[name] = tensor
+        tensors[_OLD_NORM.sub(lambda old: _NEW_NORM[old[0]], name)] = tensor
     return Base(checkpoint, tensors, folder, config)
 
 
@@ -95,7 +98,7 @@ def align(saved: Mapping[str, Tensor], config: dict[str, Any], parts: AdapterPar
     """
     modules = {lora.module for lora in parts.loras}
     readings = [(saved, "")]
-    body = min(modules).partition(".")[0] + "."
+    body = min(modules - {"lm_head"} or modules).partition(".")[0] + "."
     if not any(name.startswith(body) for name in saved):
         readings.append(({name if name == _USUAL_HEAD else body + name: each for name, each in saved.items()}, ""))
     readings += [(saved, f"{first}.") for first in sorted({name.partition(".")[0] for name in saved})]

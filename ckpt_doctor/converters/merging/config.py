@@ -6,11 +6,12 @@ from copy import deepcopy
 from typing import Any
 
 from ckpt_doctor.converters.merging.model import MergedModel
-from ckpt_doctor.converters.merging.settings import USE_PEFT, LoraSettings
+from ckpt_doctor.converters.merging.settings import LoraSettings
 from ckpt_doctor.converters.merging.updates import RIGHT_BASE
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.text import listed
+from ckpt_doctor.frameworks.translation.architecture import table
 
 _TASK_CLASSES = {
     "SEQ_CLS": "ForSequenceClassification",
@@ -25,9 +26,15 @@ def for_task(config: dict[str, Any], settings: LoraSettings) -> dict[str, Any]:
     """The config with the class that the adapter was trained in, if that is a head on the base's body."""
     match config.get("architectures"):
         case [str(architecture), *_] if settings.task in _TASK_CLASSES:
-            family = _TASK_IN_CLASS.split(architecture)[0]
-            return config | {"architectures": [family + _TASK_CLASSES[settings.task]]}
+            return config | {"architectures": [_task_class(architecture, config, _TASK_CLASSES[settings.task])]}
     return config
+
+
+def _task_class(architecture: str, config: dict[str, Any], task: str) -> str:
+    """The model type's class for a task. It need not be named like the base's, as Gemma3TextFor... shows."""
+    alike = _TASK_IN_CLASS.split(architecture)[0] + task
+    of_type = [name for name, entry in table()["classes"].items() if entry.get("type") == config.get("model_type")]
+    return alike if alike in of_type else next((name for name in of_type if name.endswith(task)), alike)
 
 
 def merged_config(config: dict[str, Any], model: MergedModel, path: str) -> tuple[dict[str, Any], list[str]]:
@@ -52,7 +59,8 @@ def merged_config(config: dict[str, Any], model: MergedModel, path: str) -> tupl
         name, source = next(iter(model.untied.items()))
         if config.get("is_encoder_decoder"):  # There the setting also governs the other ties, and T5's output scale.
             message = f"it trained {name} apart from {source}, and an encoder-decoder model cannot untie them"
-            raise refusal(Code.UNSUPPORTED_ADAPTER, path, message, USE_PEFT)
+            help = "keep it as an adapter, for PeftModel.from_pretrained: PEFT's merge would give another model"
+            raise refusal(Code.UNSUPPORTED_ADAPTER, path, message, help)
         for part in _parts(config):
             if part is config or "vocab_size" in part or "tie_word_embeddings" in part:
                 part["tie_word_embeddings"] = False

@@ -1,5 +1,7 @@
 """The files beside the merged weights: the base's, but for the tokenizer if the adapter was saved with one."""
 
+from collections.abc import Iterator
+
 from ckpt_doctor.converters.companions import copies_of
 from ckpt_doctor.converters.description import Description, describe
 from ckpt_doctor.converters.merging.base import Base
@@ -9,6 +11,8 @@ from ckpt_doctor.converters.precision import main_dtype
 from ckpt_doctor.converters.writers.base import OutputFile
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, warning
+from ckpt_doctor.core.text import listed
+from ckpt_doctor.frameworks.libraries.checks.fixed_weights import lost_fixed_weights
 from ckpt_doctor.frameworks.libraries.peft import PEFT
 from ckpt_doctor.frameworks.libraries.transformers import CONFIG
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
@@ -21,11 +25,24 @@ def merged_files(
     description = _describe(merged, base, adapter).without(PEFT.config)
     outputs, findings = copies_of(description.files, main_dtype(merged.outline))
     findings += as_warnings(check_model(description, merged.outline, output))
+    if merged.config.get("architectures") != base.config.get("architectures"):
+        findings += _check_head(merged, adapter)
     if merged.has_new_tokens and not any("tokenizer_config.json" in folder.files for folder in adapter.model_folders):
         message = "the adapter has a vocabulary of another size than the base, and no tokenizer lies beside it"
         help = "save the tokenizer of the run into the output with save_pretrained"
         findings.append(warning(Code.MODEL_MISMATCH, adapter.path, message, help))
     return outputs, findings
+
+
+def _check_head(merged: Merged, adapter: Checkpoint) -> Iterator[Finding]:
+    """Find what the task's class has besides the base's weights, and PEFT did not save, such as DeBERTa's pooler."""
+    if lost := lost_fixed_weights(merged.config, merged.weights):
+        message = (
+            f"neither it nor the base has {listed(lost)}, which the run started at random and PEFT did not save, "
+            "so the output does not give the run's results"
+        )
+        help = "train with that module in modules_to_save"
+        yield warning(Code.MODEL_MISMATCH, adapter.path, message, help)
 
 
 def _describe(merged: Merged, base: Base, adapter: Checkpoint) -> Description:

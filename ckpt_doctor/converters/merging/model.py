@@ -59,7 +59,7 @@ def merge_model(
         message = f"the base has no place for {counted(len(lost), 'part')} of the adapter: {listed(fold_numbers(lost))}"
         raise refusal(Code.MODEL_MISMATCH, path, message, RIGHT_BASE)
 
-    whole = _through_ties(whole, ties, settings)
+    whole = _through_ties(whole, base, ties, settings)
     model = MergedModel({**base, **whole}, replaced=list(whole))
     _note_new_shapes(model, base, settings, path)
     model.formulas = Updates(model.weights, settings, prefix, path).formulas(parts.loras)
@@ -76,16 +76,23 @@ def _is_head(name: str, settings: LoraSettings) -> bool:
     return bool(_HEAD.fullmatch(name)) and settings.saves_whole(name)
 
 
-def _through_ties(whole: dict[str, Tensor], ties: Mapping[str, str], settings: LoraSettings) -> dict[str, Tensor]:
-    """The replacements, and the weights that they also replace by being tied to them."""
+def _through_ties(
+    whole: dict[str, Tensor], base: Mapping[str, Tensor], ties: Mapping[str, str], settings: LoraSettings
+) -> dict[str, Tensor]:
+    """The replacements, and the weights that they also replace by being tied to them.
+
+    transformers does not tie two weights that the base's file has with different values, whatever the config says.
+    """
     groups: dict[str, list[str]] = {}
     for name, source in ties.items():
         groups.setdefault(source, [source]).append(name)
     shared: dict[str, Tensor] = {}
     for group in groups.values():
         for name in group:
-            if name in whole and (settings.keeps_ties or not settings.saves_whole(name)):
+            if name in whole and settings.keeps_ties:
                 shared |= dict.fromkeys(group, whole[name])
+            elif name in whole and not settings.saves_whole(name):
+                shared |= {other: whole[name] for other in group if are_equal(base[other], base[name])}
     return shared | whole
 
 

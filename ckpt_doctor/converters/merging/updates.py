@@ -14,6 +14,7 @@ from ckpt_doctor.core.tensors.operations import permute, reshape
 from ckpt_doctor.core.tensors.recipes import Tensor
 
 RIGHT_BASE = "give --merge-into the model that the adapter was trained on"
+_CONV1D_NAMES = (".c_fc.weight", ".c_proj.weight")
 
 
 class _Target(NamedTuple):
@@ -117,12 +118,12 @@ class Updates:
         """Whether a square weight is held as inputs by outputs, as in GPT-2.
 
         PEFT goes by each layer's class, and leaves in `fan_in_fan_out` only its answer for the last layer. So the
-        layers beside this one are asked first.
+        layers beside this one are asked first. Where they are all square too, GPT-2's names tell.
         """
         if f"{_parent(name)}.bias" not in self._weights:
             return False
         if self._conv1d_parents:
-            return _parent(_parent(name)) in self._conv1d_parents
+            return _parent(_parent(name)) in self._conv1d_parents or name.endswith(_CONV1D_NAMES)
         return self._settings.fan_in_fan_out
 
     def _is_plainly_conv1d(self, name: str) -> bool:

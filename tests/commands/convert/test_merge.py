@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from ckpt_doctor import convert
 from tests.support.conversions import assert_identical
 from tests.support.loras import SIZES, llama, logits_of, opened, saved_base, with_lora
+from tests.support.model_folders import edit_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -78,6 +79,7 @@ KINDS = {
     "dora": (llama, {"use_dora": True}),
     "conv1d": (gpt2, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
     "conv1d-dora": (gpt2, {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
+    "conv1d-square-mlp": (lambda: gpt2(n_inner=16), {"target_modules": ["c_fc", "c_proj"]}),
     "conv1d-and-linear": (lambda: gpt2(tie_word_embeddings=False), {"target_modules": ["c_proj", "lm_head"]}),
     "embedding": (llama, {"target_modules": [*EMBEDDING, "lm_head"]}),
     "embedding-dora": (llama, {"target_modules": EMBEDDING, "use_dora": True}),
@@ -218,6 +220,68 @@ def test_a_classifier_on_a_language_model_gets_its_head_and_its_class(tmp_path, 
 
     assert config_of(tmp_path / "out")["architectures"] == [kind.__name__]
     assert_equals_peft(adapted, kind, tmp_path)
+
+
+def saved_adapter(folder, kind, **settings):
+    adapted = with_lora(kind.from_pretrained(folder / "base"), **settings)
+    adapted.save_pretrained(folder / "adapter")
+    return adapted
+
+
+def test_a_classifier_gets_the_class_of_its_model_type(tmp_path):
+    config = transformers.Gemma3TextConfig(**SIZES, num_key_value_heads=1, head_dim=8)
+    saved_base(tmp_path / "base", lambda: transformers.Gemma3ForCausalLM(config))
+    kind = type(transformers.AutoModelForSequenceClassification.from_config(config))
+    saved_adapter(tmp_path, kind, task_type="SEQ_CLS")
+
+    assert not merged(tmp_path).findings
+    assert config_of(tmp_path / "out")["architectures"] == [kind.__name__]
+
+
+@pytest.mark.parametrize("saved", [[], ["pooler"]], ids=["lost", "saved"])
+@pytest.mark.parametrize("family", ["Bert", "DebertaV2"])
+def test_a_pooler_that_neither_side_has_is_named(tmp_path, family, saved):
+    base, kind = (getattr(transformers, f"{family}For{task}") for task in ("MaskedLM", "SequenceClassification"))
+    saved_base(tmp_path / "base", lambda: base(base.config_class(**SIZES)))
+    saved_adapter(tmp_path, kind, task_type="SEQ_CLS", target_modules=["output.dense"], modules_to_save=saved)
+
+    said = " ".join(finding.message for finding in merged(tmp_path).findings)
+
+    missing = kind.from_pretrained(tmp_path / "out", output_loading_info=True)[1]["missing_keys"]
+    assert ("pooler.dense.weight" in said) == bool(missing) == (not saved)
+
+
+def with_a_head_of_its_own(weights):
+    return weights | {"lm_head.weight": torch.randn(40, 16)}
+
+
+def with_old_norms(weights):
+    return {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): weights[name] for name in weights
+    }
+
+
+def without_the_bodys_prefix(weights):
+    return {name.removeprefix("transformer."): each for name, each in weights.items()}
+
+
+@pytest.mark.parametrize(
+    ("make", "edit", "settings"),
+    [
+        (tied, with_a_head_of_its_own, {"target_modules": ["embed_tokens"]}),
+        (tied, with_a_head_of_its_own, {"target_modules": ["lm_head"]}),
+        (bert, with_old_norms, {"target_modules": ["query"], "bias": "all"}),
+        (gpt2, without_the_bodys_prefix, {"target_modules": ["c_attn", "lm_head"]}),
+    ],
+)
+def test_a_base_file_that_save_pretrained_would_not_write_today(tmp_path, make, edit, settings):
+    kind = saved_base(tmp_path / "base", make)
+    edit_weights(tmp_path / "base/model.safetensors", edit)
+    adapted = saved_adapter(tmp_path, kind, **settings)
+
+    merged(tmp_path)
+
+    assert_close(logits_of(opened(kind, tmp_path / "out")), logits_of(adapted), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("settings", [{}, {"modules_to_save": ["lm_head"]}], ids=str)
