@@ -1,10 +1,10 @@
 """Everything that a scan finds under some paths, but for the verdicts on pickles."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ckpt_doctor.analyzer.checks.damage import with_damage
+from ckpt_doctor.analyzer.checks.damage import Damage, with_damage
 from ckpt_doctor.analyzer.checks.devices import check_devices
 from ckpt_doctor.analyzer.checks.format_entry import check_format_entry
 from ckpt_doctor.analyzer.checks.latest_file import check_latest
@@ -15,6 +15,7 @@ from ckpt_doctor.analyzer.choice import nothing_to_examine
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, UsageError, error, warning
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.frameworks.divergence import sample_values
 from ckpt_doctor.frameworks.libraries.confirmation import confirmed
@@ -86,25 +87,26 @@ def examine(
         findings += [*file.findings, *check_format_entry(file), *check_devices(file)]
     findings += check_secrets(*examined)
     states = [each.state for each in loaded.values() if each.state]
-    whole = _with_damage(Loaded("", None, checkpoints, states, examined, findings, files), deep, progress)
-    return _asking_frameworks(surveys, whole, deep)
-
-
-def _with_damage(whole: Loaded, deep: bool, progress: Progress | None) -> Loaded:
-    """Add the damage that lies in the data of the files."""
+    whole = Loaded("", None, checkpoints, states, examined, findings, files)
     damage = [found for file in whole.files for found in check_zip_headers(file)]
-    if deep:
-        from ckpt_doctor.analyzer.checks.deep import check_deeply  # It brings numpy.
+    if not deep:
+        return _asking_frameworks(surveys, _with_damage(whole, damage), None)
+    from ckpt_doctor.analyzer.checks.deep import check_deeply  # It brings numpy.
 
-        damage += check_deeply(whole, progress)
+    found = check_deeply(whole, progress)
+    return _asking_frameworks(surveys, _with_damage(whole, damage + found.damage), found.finite)
+
+
+def _with_damage(whole: Loaded, damage: list[Damage]) -> Loaded:
+    """Add the damage that lies in the data of the files."""
     checkpoints = [with_damage(checkpoint, damage) for checkpoint in whole.checkpoints]
     return replace(whole, checkpoints=checkpoints, findings=[*whole.findings, *(each.finding for each in damage)])
 
 
-def _asking_frameworks(surveys: list[Survey], whole: Loaded, deep: bool) -> Examination:
+def _asking_frameworks(surveys: list[Survey], whole: Loaded, finite: Set[Storage] | None) -> Examination:
     """Add whether the values have diverged, whether each model loads, and whether each save resumes."""
     folders = list({folder.path: folder for each in surveys for folder in _leading_folders(each)}.values())
-    sampled = sample_values(whole, remote_too=deep)
+    sampled = sample_values(whole, finite)
     models = find_models(folders, whole)
     findings = [*whole.findings, *sampled.findings, *(finding for model in models for finding in model.findings)]
     saves = find_saves(folders, replace(whole, findings=findings), sampled.paths)

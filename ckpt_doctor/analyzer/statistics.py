@@ -1,11 +1,13 @@
 """The range of a tensor's values, streamed."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ckpt_doctor.core.tensors.casting import numbers
-from ckpt_doctor.core.tensors.reading import read_bands
+from ckpt_doctor.core.tensors.dtypes import DType
+from ckpt_doctor.core.tensors.reading import TileValues, read_tiles
 from ckpt_doctor.core.tensors.recipes import Tensor
 
 
@@ -20,14 +22,18 @@ class Statistics:
     infinite: int
 
 
-def statistics(tensor: Tensor) -> Statistics:
-    if not tensor.dtype.has_numbers:
-        return Statistics(None, None, None, 0, 0)
+def statistics(tensors: Sequence[Tensor]) -> Iterator[Statistics]:
+    """Read tensors whose dtypes have numbers, and give the statistics of each."""
+    for tensor, tiles in zip(tensors, read_tiles([tensor] for tensor in tensors), strict=True):
+        yield _statistics(tiles if tensor.numel else (), tensor.dtype)
+
+
+def _statistics(tiles: Iterable[TileValues], dtype: DType) -> Statistics:
     lowest, highest, mean, finite, nan, infinite = np.inf, -np.inf, 0.0, 0, 0, 0
     with np.errstate(all="ignore"):
-        for items in read_bands(tensor):
-            values = numbers(items, tensor.dtype)
-            if tensor.dtype.is_complex:
+        for _, [items] in tiles:
+            values = numbers(items, dtype)
+            if dtype.is_complex:
                 values = np.abs(values)
             low, high = values.min(), values.max()
             if not (np.isfinite(low) and np.isfinite(high)):

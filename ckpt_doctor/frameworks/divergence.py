@@ -2,12 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error
 from ckpt_doctor.core.help import Help
+from ckpt_doctor.core.io.storages import Storage
+from ckpt_doctor.core.parallel import reading_each
 from ckpt_doctor.core.tensors.recipes import LazyPieces, Tensor
 from ckpt_doctor.core.tensors.sampling import first_values, spread_values
 from ckpt_doctor.core.text import counted, listed
@@ -35,15 +37,19 @@ class Sampled(NamedTuple):
     findings: list[Finding]
 
 
-def sample_values(loaded: Loaded, *, remote_too: bool = False) -> Sampled:
-    """Sample every checkpoint and optimizer. Remote files are left alone unless asked, as each sample is a request."""
-    remote = set() if remote_too else {file.path for file in loaded.files if file.source.is_remote}
+def sample_values(loaded: Loaded, finite: Set[Storage] | None = None) -> Sampled:
+    """Sample every checkpoint and optimizer.
+
+    `finite` has the storages that `--deep` has cleared. Without it remote files are left alone, as each sample is a
+    request.
+    """
+    remote = set() if finite is not None else {file.path for file in loaded.files if file.source.is_remote}
     remote |= {each.path for each in (*loaded.checkpoints, *loaded.states) if any(f.path in remote for f in each.files)}
     sampled = Sampled(set(), [])
     for checkpoint in loaded.checkpoints:
         if checkpoint.path not in remote and not checkpoint.faults and _parameters(checkpoint):
             sampled.paths.add(checkpoint.path)
-            sampled.findings.extend(check_weights(checkpoint, loaded.cache))
+            sampled.findings.extend(check_weights(checkpoint, loaded.cache, finite))
     moments = {each.path: each.moments() for each in loaded.checkpoints if each.path in sampled.paths}
     for path, root in loaded.trees():
         if path not in remote:
@@ -56,7 +62,7 @@ def sample_values(loaded: Loaded, *, remote_too: bool = False) -> Sampled:
     for path, tensors in moments.items():
         if path in diverged or (path.rpartition("/")[0] or ".") in diverged_folders:
             continue
-        if spoiled := _not_finite(tensors):
+        if spoiled := _not_finite(tensors, finite):
             message = (
                 f"{counted(len(spoiled), 'moment')} of the optimizer, such as {spoiled[0]}, became NaN or infinite"
             )
@@ -64,10 +70,10 @@ def sample_values(loaded: Loaded, *, remote_too: bool = False) -> Sampled:
     return sampled
 
 
-def check_weights(checkpoint: Checkpoint, files: FileCache) -> Iterator[Finding]:
+def check_weights(checkpoint: Checkpoint, files: FileCache, finite: Set[Storage] | None = None) -> Iterator[Finding]:
     """Yield a finding if every sampled value of some parameter is NaN or infinite."""
     parameters = _parameters(checkpoint)
-    spoiled = _not_finite(parameters)
+    spoiled = _not_finite(parameters, finite)
     if not spoiled:
         return
     which = (
@@ -105,13 +111,17 @@ def _moments_in(root: Value) -> dict[str, Tensor]:
     return moments
 
 
-def _not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
+def _not_finite(tensors: Mapping[str, Tensor], finite: Set[Storage] | None) -> list[str]:
     """The names of those in which no sampled value is finite. Most are cleared by their first values alone."""
     names = _spread(list(tensors), _MOST_TENSORS)
     try:
+        if finite:
+            names = [name for name in names if any(piece.storage not in finite for piece in tensors[name].pieces)]
         firsts = first_values([tensors[name] for name in names])
         suspects = [name for name, values in zip(names, firsts, strict=True) if _none_is_finite(values)]
-        return [name for name in suspects if _none_is_finite(spread_values(tensors[name]))]
+        is_remote = any(tensors[name].pieces[0].storage.source.is_remote for name in suspects)
+        spread = reading_each(spread_values, [tensors[name] for name in suspects], is_remote)
+        return [name for name, values in zip(suspects, spread, strict=True) if _none_is_finite(values)]
     except CheckpointError:
         return []  # Damage is for the other checks to report.
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from ckpt_doctor import CheckpointError, convert, diff
-from ckpt_doctor.analyzer.diff.distance import Tolerance, distance
+from ckpt_doctor.analyzer.diff.distance import Tolerance, distances
 from ckpt_doctor.core.values.tree import Array
 from tests.support.cases import FIXTURES, copy_of, expected, target
 from tests.support.program import doctor
@@ -72,7 +72,7 @@ def test_differences_equal_those_of_exact_arithmetic(data):
     )
     gaps = [abs(Fraction(left) - Fraction(right)) for left, right in zip(a, b, strict=True)]
 
-    found = distance(x, y, Tolerance(0, 0), lambda _: None)
+    [found] = distances([(x, y)], Tolerance(0, 0), lambda _: None)
 
     assert found.differing == sum(map(bool, gaps))
     assert found.absolute == (float(max(gaps)) if "f" in (dtypes[0].kind, dtypes[1].kind) else max(gaps))

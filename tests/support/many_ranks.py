@@ -8,8 +8,8 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 
-def write_many_ranks(folder, weights, ranks, *, with_moments=False):
-    """Cut each weight by rows, as FSDP does. With moments, the weights stand in for Adam's two."""
+def write_many_ranks(folder, weights, ranks, *, with_moments=False, axis=0):
+    """Cut each weight along an axis, as FSDP does by rows. With moments, the weights stand in for Adam's two."""
     places = {("model", name): tensor for name, tensor in weights.items()}
     if with_moments:
         for moment in ("exp_avg", "exp_avg_sq"):
@@ -19,11 +19,11 @@ def write_many_ranks(folder, weights, ranks, *, with_moments=False):
     for rank in range(ranks):
         with open(folder / f"__{rank}_0.distcp", "wb") as file:
             for place, tensor in places.items():
-                rows = len(tensor) // ranks
-                part = tensor[rank * rows : (rank + 1) * rows]
+                rows = tensor.shape[axis] // ranks
+                part = tensor.narrow(axis, rank * rows, rows)
                 key = part.data_ptr(), part.shape
                 saved[key] = saved.get(key) or _as_item(part)
-                offsets = torch.Size([rank * rows] + [0] * (tensor.dim() - 1))
+                offsets = torch.Size([rank * rows if each == axis else 0 for each in range(tensor.dim())])
                 chunks[place].append(dcp.ChunkStorageMetadata(offsets, part.shape))
                 info = _StorageInfo(f"__{rank}_0.distcp", file.tell(), len(saved[key]))
                 stored[dcp.MetadataIndex(".".join(place), offsets, rank)] = info

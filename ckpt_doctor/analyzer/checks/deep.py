@@ -1,14 +1,17 @@
 """The checks of `--deep`, which read every byte: CRCs, NaN and infinity."""
 
 from collections.abc import Iterator, Sequence, Set
+from typing import NamedTuple
 
 from ckpt_doctor.analyzer.checks.damage import Damage
+from ckpt_doctor.analyzer.checks.screening import screen
 from ckpt_doctor.analyzer.statistics import statistics
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, warning
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.limits import require_proportionate
-from ckpt_doctor.core.parallel import DEFAULT_JOBS, Progress, in_threads
+from ckpt_doctor.core.parallel import Progress
+from ckpt_doctor.core.tensors.dtypes import DType
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import counted, listed
 from ckpt_doctor.core.values.tree import walk
@@ -17,8 +20,17 @@ from ckpt_doctor.loaders.formats.file import File, size_of
 from ckpt_doctor.loaders.layouts.weights import find_aliases
 
 
-def check_deeply(loaded: Loaded, progress: Progress | None) -> list[Damage]:
-    """Check the CRCs of all files, then the values of all floating-point tensors, the optimizer's among them."""
+class DeepResult(NamedTuple):
+    damage: list[Damage]
+    finite: Set[Storage]
+    """The storages of floats in which every value is finite."""
+
+
+def check_deeply(loaded: Loaded, progress: Progress | None) -> DeepResult:
+    """Check the CRCs of all files, then the values of all floating-point tensors, the optimizer's among them.
+
+    One pass over the storages does both. Only tensors in a storage where it saw NaN or infinity are then read by name.
+    """
     deep = _Deep(progress)
     storages = {file: deep.storages_of(file) for file in loaded.files}
     joined = [*loaded.checkpoints, *loaded.states]
@@ -31,29 +43,28 @@ def check_deeply(loaded: Loaded, progress: Progress | None) -> list[Damage]:
     padded = {tensor for each in joined for tensor in each.padded}
     tensors = [(path, deep.floats_in(tree, inside, path, padded)) for path, inside, tree in trees]
 
-    deep.total = sum(storage.size for each in storages.values() for storage in each)
-    deep.total += sum(tensor.nbytes for _, each in tensors for tensor in each.values())
-    holders = {p.storage: name for _, each in tensors for name, tensor in each.items() for p in tensor.pieces}
-    damage = [found for file, each in storages.items() for found in deep.check_crcs(file, each, holders)]
-    for path, floats in tensors:
+    damage = deep.check_storages(storages, [named for _, each in tensors for named in each.items()])
+    suspects = [(path, deep.suspects_among(floats)) for path, floats in tensors]
+    for path, floats in suspects:
         deep.findings += deep.check_finite(path, floats)
-    return damage + [Damage(finding) for finding in deep.findings]
+    return DeepResult(damage + [Damage(finding) for finding in deep.findings], deep.finite)
 
 
 class _Deep:
     def __init__(self, progress: Progress | None) -> None:
         self.findings: list[Finding] = []
-        self.total = self._done = 0
+        self._total = self._done = 0
+        self.finite: set[Storage] = set()
         self._progress = progress
 
     def _advance(self, size: int) -> None:
         self._done += size
         if self._progress:
-            self._progress(self._done, self.total)
+            self._progress(self._done, self._total)
 
     def storages_of(self, file: File) -> list[Storage]:
         try:
-            storages = [storage for storage in file.get_storages() if storage.crc and not storage.lost]
+            storages = [storage for storage in file.get_storages() if not storage.lost]
             require_proportionate(sum(storage.size for storage in storages), file.source.size, file.path)
         except CheckpointError as failure:
             self.findings.append(failure.finding)
@@ -75,27 +86,47 @@ class _Deep:
             return {}
         return found
 
-    def check_crcs(self, file: File, storages: list[Storage], holders: dict[Storage, str]) -> Iterator[Damage]:
-        changed, checked = [], 0
-        try:
-            for storage, crc in zip(storages, in_threads(Storage.computed_crc, storages, DEFAULT_JOBS), strict=True):
-                self._advance(storage.size)
-                checked += 1
-                if crc != storage.crc:
-                    changed.append(storage)
-        except CheckpointError as failure:
-            yield Damage(failure.finding, storages[checked : checked + 1])
-        if changed:
-            names = (f"{each.name} ({holders[each]})" if each in holders else each.name for each in changed)
-            message = f"the bytes of {counted(len(changed), 'storage')} changed after saving: {listed(names)}"
-            help = "copy the file again from where it was saved"
-            yield Damage(error(Code.CHECKSUM_MISMATCH, file.path, message, help), changed)
+    def check_storages(self, by_file: dict[File, list[Storage]], tensors: list[tuple[str, Tensor]]) -> list[Damage]:
+        """Check the CRCs, and note the storages in which every value is finite."""
+        holders: dict[Storage, str] = {}
+        dtypes: dict[Storage, set[DType]] = {}
+        for name, tensor in tensors:
+            is_as_stored = _is_as_stored(tensor)
+            for piece in tensor.pieces:
+                holders[piece.storage] = name
+                if is_as_stored:
+                    dtypes.setdefault(piece.storage, set()).add(tensor.dtype)
+        files = {storage: file for file, each in by_file.items() for storage in each}
+        wanted = [storage for storage in files if storage.crc or storage in dtypes]
+        self._total += sum(storage.size for storage in wanted)
+        damage: list[Damage] = []
+        changed: dict[File, list[Storage]] = {}
+        for storage, found in screen(wanted, dtypes):
+            self._advance(storage.size)
+            if found.failure:
+                damage.append(Damage(found.failure.finding, [storage]))
+                continue
+            if found.is_finite and storage in dtypes:
+                self.finite.add(storage)
+            if found.crc != storage.crc:
+                changed.setdefault(files[storage], []).append(storage)
+        return damage + [_mismatch(file, storages, holders) for file, storages in changed.items()]
+
+    def suspects_among(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The tensors that the pass over the storages has not shown to be finite."""
+        suspects = {
+            name: tensor
+            for name, tensor in tensors.items()
+            if tensor.dtype.has_numbers
+            and not (_is_as_stored(tensor) and all(piece.storage in self.finite for piece in tensor.pieces))
+        }
+        self._total += sum(tensor.nbytes for tensor in suspects.values())
+        return suspects
 
     def check_finite(self, path: str, tensors: dict[str, Tensor]) -> Iterator[Finding]:
         spoiled = []
         try:
-            results = in_threads(statistics, tensors.values(), DEFAULT_JOBS)
-            for (name, tensor), found in zip(tensors.items(), results, strict=True):
+            for (name, tensor), found in zip(tensors.items(), statistics(list(tensors.values())), strict=True):
                 self._advance(tensor.nbytes)
                 if found.nan or found.infinite:
                     spoiled.append(f"{name} ({found.nan:,} NaN, {found.infinite:,} infinite)")
@@ -104,3 +135,16 @@ class _Deep:
         if spoiled:
             message = f"{counted(len(spoiled), 'tensor holds', 'tensors hold')} NaN or infinity: {listed(spoiled, 20)}"
             yield warning(Code.NON_FINITE, path, message, "unless these are masks, go back to an earlier checkpoint")
+
+
+def _is_as_stored(tensor: Tensor) -> bool:
+    """Whether its values are real numbers that can be judged by the bytes of its storages as they are."""
+    is_plain = tensor.dtype == tensor.stored and tensor.dtype.has_numbers and not tensor.dtype.is_complex
+    return is_plain and not any(piece.storage.big_endian for piece in tensor.pieces)
+
+
+def _mismatch(file: File, changed: list[Storage], holders: dict[Storage, str]) -> Damage:
+    names = (f"{each.name} ({holders[each]})" if each in holders else each.name for each in changed)
+    message = f"the bytes of {counted(len(changed), 'storage')} changed after saving: {listed(names)}"
+    help = "copy the file again from where it was saved"
+    return Damage(error(Code.CHECKSUM_MISMATCH, file.path, message, help), changed)

@@ -5,11 +5,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
-from ckpt_doctor.analyzer.diff.distance import Distance, Tolerance, distance
+from ckpt_doctor.analyzer.diff.distance import Distance, Tolerance, distances
 from ckpt_doctor.analyzer.diff.pairing import Pairs
 from ckpt_doctor.analyzer.show.inventory import dtype_label
 from ckpt_doctor.core.parallel import Progress
-from ckpt_doctor.core.tensors.recipes import AnyTensor, RawStorage, Shape, SpecialTensor, Tensor, row_major
+from ckpt_doctor.core.tensors.recipes import AnyTensor, RawStorage, Shape, SpecialTensor, Tensor
 from ckpt_doctor.core.tensors.views import buffer_of
 from ckpt_doctor.core.values.tree import Array, Instance, Size, Symbol, Value, walk
 
@@ -59,20 +59,20 @@ def compare(
     pairs: Pairs, tolerance: Tolerance | None, ignore_dtype: bool, progress: Progress | None
 ) -> tuple[list[Change], list[str]]:
     """The changes, and the names that could not be compared. Without a tolerance, no value is read."""
-    distances = _distances(pairs, tolerance, progress) if tolerance else {}
+    measured = _distances(pairs, tolerance, progress) if tolerance else {}
     changes, not_compared = [], []
     for name, (a, b) in pairs.items():
         is_cast = dtype_label(a) != dtype_label(b)
         differs = a.shape != b.shape or (is_cast and not ignore_dtype)
         change = Change(name, (dtype_label(a), dtype_label(b)), (a.shape, b.shape), differs)
-        if name in distances:
-            change = _with_distance(change, distances[name], a.dtype.has_numbers)
+        if name in measured:
+            change = _with_distance(change, measured[name], a.dtype.has_numbers)
         elif tolerance and a.shape == b.shape:
             if is_cast or _has_no_values(a) or _has_no_values(b):
                 not_compared.append(name)
             else:
                 change = replace(change, differs=not _are_stored_alike(a, b))
-        if change.differs or is_cast or (name in distances and distances[name].absolute):
+        if change.differs or is_cast or (name in measured and measured[name].absolute):
             changes.append(change)
     return changes, not_compared
 
@@ -108,19 +108,17 @@ def _distances(pairs: Pairs, tolerance: Tolerance, progress: Progress | None) ->
         if progress:
             progress(done, total)
 
-    measured = {key: distance(a, b, tolerance, advance) for key, (a, b) in work.items()}
+    measured = dict(zip(work, distances(list(work.values()), tolerance, advance), strict=True))
     return {name: measured[key] for name, key in keys.items()}
 
 
 def _with_distance(change: Change, found: Distance, has_numbers: bool) -> Change:
-    first, shape = found.first, change.shapes[0]
-    steps = zip(row_major(shape), shape, strict=True)
     return replace(
         change,
         differs=change.differs or found.differing > 0,
         differing=found.differing,
         non_finite=found.non_finite,
-        first=None if first is None else tuple(first // stride % size for stride, size in steps),
+        first=found.first,
         max_absolute=found.absolute if has_numbers and math.isfinite(found.absolute) else None,
         max_relative=found.relative if has_numbers and math.isfinite(found.relative) else None,
     )
@@ -146,7 +144,10 @@ def _is_same_part(a: Value, b: Value) -> bool:
         case RawStorage(), RawStorage():
             return _is_same_part(buffer_of(a), buffer_of(b))
         case Tensor(), Tensor():
-            return (a.dtype, a.shape) == (b.dtype, b.shape) and not distance(a, b, _EXACT, lambda _: None).differing
+            if (a.dtype, a.shape) != (b.dtype, b.shape):
+                return False
+            [found] = distances([(a, b)], _EXACT, lambda _: None)
+            return not found.differing
         case SpecialTensor(), SpecialTensor():
             return bool(a.function == b.function)
         case Instance(), Instance():

@@ -59,8 +59,8 @@ def _measure(checkpoint: Checkpoint, progress: Progress | None) -> dict[Hashable
     distinct = {tensor.identity: tensor for tensor in dense if tensor.dtype.has_numbers and tensor.is_whole}
     measured, done, total = {}, 0, sum(tensor.nbytes for tensor in distinct.values())
     require_proportionate(total, size_of(checkpoint.files), checkpoint.path)
-    for identity, tensor in distinct.items():
-        measured[identity] = statistics(tensor)
+    for (identity, tensor), found in zip(distinct.items(), statistics(list(distinct.values())), strict=True):
+        measured[identity] = found
         done += tensor.nbytes
         if progress:
             progress(done, total)

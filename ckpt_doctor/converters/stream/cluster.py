@@ -1,19 +1,19 @@
 """The stream on a Dask cluster. Each output file has one writer, so no two nodes share a page or a lock."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from functools import partial
 from pathlib import Path
 
 from ckpt_doctor.backends.dask import run_on_cluster
-from ckpt_doctor.converters.stream.tasks import Done, Task
+from ckpt_doctor.converters.stream.tasks import Done, Task, perform_all
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.io.staging import sync
-from ckpt_doctor.core.parallel import DEFAULT_JOBS, in_threads
+from ckpt_doctor.core.parallel import DEFAULT_JOBS, REQUESTS_AT_ONCE
 
 
 def on_cluster(
-    tasks: list[Task], perform: Callable[[Task], Done], jobs: int | None, address: str
+    tasks: list[Task], jobs: int | None, with_crcs: bool, address: str
 ) -> Generator[tuple[Task, Done], None, None]:
     """Perform the tasks on the cluster, and give each with its result, in order."""
     shares: dict[str, dict[int, Task]] = {}
@@ -28,7 +28,7 @@ def on_cluster(
     finished: dict[str, dict[int, Done]] = {}
     index = 0
     for target, results in run_on_cluster(
-        address, partial(_write_file, perform=perform, jobs=jobs), list(shares.items())
+        address, partial(_write_file, jobs=jobs, with_crcs=with_crcs), list(shares.items())
     ):
         finished[target] = results
         while index < len(tasks) and all(target in finished for target in writers[index]):
@@ -43,15 +43,14 @@ def on_cluster(
             index += 1
 
 
-def _write_file(
-    share: tuple[str, dict[int, Task]], perform: Callable[[Task], Done], jobs: int | None
-) -> tuple[str, dict[int, Done]]:
+def _write_file(share: tuple[str, dict[int, Task]], jobs: int | None, with_crcs: bool) -> tuple[str, dict[int, Done]]:
     """On a worker, perform all the tasks of one output file."""
     target, tasks = share
     if target and not Path(target).exists():
         message = "a worker cannot see the output folder"
         raise refusal(Code.CLUSTER_FAILURE, target, message, "write to a file system that all nodes mount at one path")
-    results = dict(zip(tasks, in_threads(perform, tasks.values(), jobs or DEFAULT_JOBS), strict=True))
+    performed = perform_all(tasks.values(), jobs or DEFAULT_JOBS, jobs or REQUESTS_AT_ONCE, with_crcs)
+    results = {index: done for index, (_, done) in zip(tasks, performed, strict=True)}
     if target:
         sync(Path(target))
     return target, results

@@ -1,23 +1,21 @@
 """Writes output files: runs the tasks, and holds their results against the stored CRCs."""
 
 import os
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import tee
 from pathlib import Path
 
 from zlib_ng.zlib_ng import crc32_combine
 
 from ckpt_doctor.converters.stream.schedule import Schedule
-from ckpt_doctor.converters.stream.tasks import Done, Task
+from ckpt_doctor.converters.stream.tasks import Done, Task, perform_all
 from ckpt_doctor.converters.writers.base import OutputFile
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.io.sources import absolute
 from ckpt_doctor.core.io.storages import Storage
-from ckpt_doctor.core.parallel import DEFAULT_JOBS, Progress, in_threads
+from ckpt_doctor.core.parallel import DEFAULT_JOBS, REQUESTS_AT_ONCE, Progress
 from ckpt_doctor.core.values.descent import collector_paused
 
 
@@ -45,10 +43,10 @@ def write_outputs(
     by_target = dict(zip(map(str, paths), outputs, strict=True))
     with collector_paused():
         schedule = Schedule((target, each) for target, output in by_target.items() for each in output.placements())
-    perform = partial(Task.perform, with_output_crcs=any(output.needs_crcs for output in outputs))
+    with_crcs = any(output.needs_crcs for output in outputs)
     streamed, written = Streamed(), 0
     running_crcs: dict[Storage, int] = {}
-    results = _locally(schedule, perform, jobs) if dask is None else _on_cluster(schedule, perform, jobs, dask)
+    results = _locally(schedule, jobs, with_crcs) if dask is None else _on_cluster(schedule, jobs, with_crcs, dask)
     with closing(results):  # Workers must have stopped before the stage is removed.
         for task, done in results:
             _check_crcs(task, done, running_crcs, schedule)
@@ -70,13 +68,9 @@ def write_outputs(
     return streamed
 
 
-def _locally(
-    schedule: Schedule, perform: Callable[[Task], Done], jobs: int | None
-) -> Generator[tuple[Task, Done], None, None]:
-    jobs = jobs or _default_jobs(schedule)
-    tasks, to_perform = tee(schedule.tasks(jobs))
-    with closing(in_threads(perform, to_perform, jobs)) as results:
-        yield from zip(tasks, results, strict=True)
+def _locally(schedule: Schedule, jobs: int | None, with_crcs: bool) -> Generator[tuple[Task, Done], None, None]:
+    threads = jobs or _default_jobs(schedule)
+    return perform_all(schedule.tasks(threads), threads, jobs or REQUESTS_AT_ONCE, with_crcs)
 
 
 def _default_jobs(schedule: Schedule) -> int:
@@ -87,16 +81,18 @@ def _default_jobs(schedule: Schedule) -> int:
 
 
 def _on_cluster(
-    schedule: Schedule, perform: Callable[[Task], Done], jobs: int | None, address: str
+    schedule: Schedule, jobs: int | None, with_crcs: bool, address: str
 ) -> Generator[tuple[Task, Done], None, None]:
     from ckpt_doctor.converters.stream.cluster import on_cluster
 
-    return on_cluster(list(schedule.tasks(jobs or DEFAULT_JOBS)), perform, jobs, address)
+    return on_cluster(list(schedule.tasks(jobs or DEFAULT_JOBS)), jobs, with_crcs, address)
 
 
 def _check_crcs(task: Task, done: Done, running: dict[Storage, int], schedule: Schedule) -> None:
     """Add a task's CRCs to those of each storage so far, and compare the ones that are now complete."""
-    for (storage, start, stop, _, _), crc in task.crcs_to_check(done):
+    for (storage, start, stop, _, is_checked), crc in zip(task.stretches, done.crcs, strict=True):
+        if not is_checked:
+            continue
         if start:
             crc = crc32_combine(running.pop(storage), crc, stop - start)
         if stop < storage.size:

@@ -6,18 +6,17 @@ from math import prod
 
 from ckpt_doctor.converters.stream.tasks import ComputedTile, Copy, Stretch, Sweep, Task, Tile
 from ckpt_doctor.converters.writers.base import Placement
+from ckpt_doctor.core.io.fetching import REQUEST_BYTES
 from ckpt_doctor.core.io.sources import Zeros
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.tensors.computed import Computed
 from ckpt_doctor.core.tensors.geometry import as_runs, boxes_of, count_runs
 from ckpt_doctor.core.tensors.operations import crop
-from ckpt_doctor.core.tensors.recipes import Box, Run, Shape, Tensor
+from ckpt_doctor.core.tensors.recipes import Run, Tensor
+from ckpt_doctor.core.tensors.tiling import TILE_BYTES, regions, tile_shape
 
-TASK_BYTES = 16 << 20
-_TILE_BYTES = 6 << 20
+_TASK_BYTES = 16 << 20
 _COMPUTED_ITEMS = 1 << 21
-_WRITE_COST = 32
-"""How much longer a tile's rows are kept as written than as stored: a small write costs more than a small read."""
 _STRETCHES_PER_TASK = 4096
 _GAP_WORTH_READING = 1 << 16
 _WIDEST_ITEM = 16
@@ -37,6 +36,8 @@ class Schedule:
         self._formula_inputs: set[Tensor] = set()
         self._tiled_bytes: dict[Storage, int] = {}
         self._tiled_names: dict[Storage, str] = {}
+        self._checked_to: dict[Storage, int] = {}
+        """How far the tasks so far have read a storage of tiles for its CRC."""
         for target, placement in placements:
             self._add(target, placement)
 
@@ -83,27 +84,63 @@ class Schedule:
         for first in range(0, len(sweeps), files_at_once):
             for round_ in zip_longest(*sweeps[first : first + files_at_once]):
                 yield from (task for task in round_ if task is not None)
-        swept = set(self._copies)
         for target, (name, tensor, offset), inputs in self._tiled:
-            # Reading a storage in order for its CRC also brings it into the page cache for the tiles.
-            for box in chain.from_iterable(map(boxes_of, inputs)):
-                if box.storage not in swept:
-                    swept.add(box.storage)
-                    yield from self._sweeps([box.storage])
             if isinstance(tensor, Computed):
+                for box in chain.from_iterable(map(boxes_of, inputs)):
+                    yield from self._sweep_rest(box.storage)
                 yield from _computed_tiles(tensor, target, offset, name)
+                continue
+            for region in regions(tensor.shape, tile_shape([tensor], TILE_BYTES, is_written=True)):
+                yield from self._checked(Tile(crop(tensor, region), region, tensor.shape, target, offset, name))
+        for storage in self._tiled_bytes:
+            yield from self._sweep_rest(storage)
+
+    def _checked(self, tile: Tile) -> Iterator[Task]:
+        """Give a tile, and see to the CRCs of its storages.
+
+        Where it reads just the next bytes of a storage, as with shards of columns, it takes their CRC itself. Any other
+        storage is swept first, which also brings it into the page cache.
+        """
+        own: dict[Storage, Stretch] = {}
+        out_of_order = []
+        for piece in tile.part.pieces:
+            storage, start = piece.storage, piece.offset * tile.part.stored.size
+            if storage in self._copies or not piece.span:
+                continue
+            is_next = piece.is_dense and start == self._checked_to.get(storage, 0)
+            if is_next and storage.deflated_size is None and self._is_checked(storage, self._tiled_bytes[storage]):
+                stop = self._checked_to[storage] = start + piece.span * tile.part.stored.size
+                own[storage] = Stretch(storage, own[storage].start if storage in own else start, stop, [], True)
             else:
-                yield from _tiles(tensor, target, offset, name)
+                out_of_order.append(storage)
+        for storage in out_of_order:
+            if storage not in own:  # Or the sweep would come before the bytes that it goes on from.
+                yield from self._sweep_rest(storage)
+        tile.stretches = list(own.values())
+        yield tile
+
+    def _sweep_rest(self, storage: Storage) -> Iterator[Sweep]:
+        """Read, for its CRC alone, what no task has checked of a storage of tiles."""
+        if storage not in self._copies and self._checked_to.get(storage, 0) < storage.size:
+            yield from self._sweeps([storage])
+            self._checked_to[storage] = storage.size
+
+    @staticmethod
+    def _is_checked(storage: Storage, wanted: int) -> bool:
+        """A CRC covers the whole storage, so the gaps are read too when most of it is wanted anyway."""
+        is_cheap = 2 * wanted >= storage.size or storage.size <= _GAP_WORTH_READING
+        return bool(storage.crc) and not storage.lost and is_cheap
 
     def _sweeps(self, storages: list[Storage]) -> Iterator[Sweep]:
         """Batch the stretches of one source's storages."""
         batch: list[Stretch] = []
         size = end = 0
+        most = REQUEST_BYTES if storages[0].source.is_remote else _TASK_BYTES
         for storage in sorted(storages, key=lambda storage: storage.offset):
-            for stretch in self._stretches(storage):
+            for stretch in self._stretches(storage, most):
                 length = stretch.stop - stretch.start
                 is_far = storage.offset + stretch.start > end + _GAP_WORTH_READING
-                if batch and (is_far or size + length > TASK_BYTES or len(batch) == _STRETCHES_PER_TASK):
+                if batch and (is_far or size + length > most or len(batch) == _STRETCHES_PER_TASK):
                     yield Sweep(batch)
                     batch, size = [], 0
                 batch.append(stretch)
@@ -111,16 +148,14 @@ class Schedule:
         if batch:
             yield Sweep(batch)
 
-    def _stretches(self, storage: Storage) -> Iterator[Stretch]:
-        """Cut what has to be read of a storage into stretches that fit a task."""
+    def _stretches(self, storage: Storage, most: int) -> Iterator[Stretch]:
+        """Cut what has to be read of a storage into stretches of at most `most` bytes."""
         copies = sorted(self._copies.get(storage, ()), key=lambda copy: copy.start)
         spans = _spans(copies)
         wanted = sum(stop - start for start, stop in spans) + self._tiled_bytes.get(storage, 0)
-        # A CRC covers the whole storage, so the gaps are read too when most of it is wanted anyway.
-        is_cheap = 2 * wanted >= storage.size or storage.size <= _GAP_WORTH_READING
-        is_checked = bool(storage.crc) and not storage.lost and is_cheap
+        is_checked = self._is_checked(storage, wanted)
         if is_checked:
-            spans = [(0, storage.size)]
+            spans = [(self._checked_to.get(storage, 0), storage.size)]
         elif not isinstance(storage.source, Zeros):
             self.unchecked += wanted
         if storage.deflated_size is not None and spans:
@@ -129,8 +164,8 @@ class Schedule:
         waiting = copies[::-1]
         active: list[Copy] = []
         for begin, end in spans:
-            for start in range(begin, end, TASK_BYTES):
-                stop = min(start + TASK_BYTES, end)
+            for start in range(begin, end, most):
+                stop = min(start + most, end)
                 active = [copy for copy in active if copy.stop > start]
                 while waiting and waiting[-1].start < stop:
                     active.append(waiting.pop())
@@ -172,26 +207,3 @@ def _computed_tiles(tensor: Computed, target: str, offset: int, name: str) -> It
     step = max(1, _COMPUTED_ITEMS // tensor.formula.row_length)
     for first in rows[::step]:
         yield ComputedTile(tensor, rows[first : first + step], target, offset, name)
-
-
-def _tiles(tensor: Tensor, target: str, offset: int, name: str) -> Iterator[Tile]:
-    from ckpt_doctor.core.tensors.reading import regions
-
-    for region in regions(tensor.shape, _tile_shape(tensor, boxes_of(tensor)[0])):
-        part = crop(tensor, region)
-        yield Tile(part, region, tensor.shape, target, offset, name)
-
-
-def _tile_shape(tensor: Tensor, box: Box) -> Shape:
-    """Choose the extents of a tile, with long rows both as stored and as written.
-
-    The other axes are halved first, and then the longer of those two.
-    """
-    extents = list(tensor.shape)
-    last = len(extents) - 1
-    rows = {last, *box.moving_axes[:1]}
-    while prod(extents) * max(tensor.stored.size, tensor.dtype.size) > _TILE_BYTES:
-        others = (axis for axis, size in enumerate(extents) if size > 1 and axis not in rows)
-        axis = next(others, max(sorted(rows), key=lambda axis: extents[axis] / (_WRITE_COST if axis == last else 1)))
-        extents[axis] = -(-extents[axis] // 2)
-    return tuple(extents)

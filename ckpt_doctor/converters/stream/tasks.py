@@ -3,19 +3,23 @@
 import os
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from ckpt_doctor.core.io.sources import ReadAhead, Reader, Zeros
+from ckpt_doctor.core.io.fetching import NOTHING_FETCHED, Fetched, fetching
+from ckpt_doctor.core.io.sources import Extent, ReadAhead, Reader, Zeros
 from ckpt_doctor.core.io.storages import BLOCK, Storage
+from ckpt_doctor.core.parallel import in_threads
 from ckpt_doctor.core.tensors.computed import Computed
 from ckpt_doctor.core.tensors.dtypes import DTYPES, FLOAT32, DType
 from ckpt_doctor.core.tensors.recipes import Region, Shape, Tensor, row_major
+from ckpt_doctor.core.tensors.tiling import remote_extents
 
-ZIP_HEADER_ROOM = 1024
 _SMALL_WRITE = 1 << 16
 _WORTH_SENDING = 1 << 18
 _WORTH_A_REQUEST = 1 << 17
@@ -64,6 +68,9 @@ class Done:
 
 
 class Task(ABC):
+    stretches: list[Stretch]
+    """What it reads in ascending order, and gives the CRCs of."""
+
     @property
     @abstractmethod
     def targets(self) -> list[str]:
@@ -79,16 +86,16 @@ class Task(ABC):
         """The same task, but writing to just this one of its targets."""
 
     @abstractmethod
-    def crcs_to_check(self, done: Done) -> list[tuple[Stretch, int]]:
-        """Pair each stretch that a stored CRC vouches for with the CRC that it was found to have."""
+    def extents(self) -> Iterable[Extent]:
+        """What to fetch for it, if its inputs are remote."""
 
     @abstractmethod
-    def _write(self, writer: "_Writer", done: Done) -> None: ...
+    def _write(self, fetched: Fetched, writer: "_Writer", done: Done) -> None: ...
 
-    def perform(self, with_output_crcs: bool = False) -> Done:
+    def perform(self, fetched: Fetched = NOTHING_FETCHED, with_output_crcs: bool = False) -> Done:
         done = Done()
         with closing(_Writer(done, with_output_crcs)) as writer:
-            self._write(writer, done)
+            self._write(fetched, writer, done)
             writer.flush()
         return done
 
@@ -113,21 +120,19 @@ class Sweep(Task):
             stretches.append(stretch._replace(copies=[copy for copy in stretch.copies if copy.target == target]))
         return Sweep(stretches)
 
-    def crcs_to_check(self, done: Done) -> list[tuple[Stretch, int]]:
-        return [(stretch, crc) for stretch, crc in zip(self.stretches, done.crcs, strict=True) if stretch.is_checked]
+    def extents(self) -> Iterable[Extent]:
+        if self.stretches[0].storage.source.is_remote:
+            for storage, start, stop, _, _ in self.stretches:
+                yield from storage.extents(start, stop)
 
-    def _write(self, writer: "_Writer", done: Done) -> None:
-        first, last = self.stretches[0], self.stretches[-1]
-        with last.storage.source.open() as opened:
-            reader: Reader = opened
-            # Reading ahead saves requests and costs copies, which for large local stretches is a bad trade.
+    def _write(self, fetched: Fetched, writer: "_Writer", done: Done) -> None:
+        last = self.stretches[-1]
+        with fetched.open(last.storage.source) as reader:
+            # Reading ahead saves calls and costs copies, which for large stretches is a bad trade.
             size = sum(stretch.stop - stretch.start for stretch in self.stretches)
-            is_worth_it = opened.source.is_remote or size < len(self.stretches) * _WORTH_A_REQUEST
-            if len(self.stretches) > 1 and is_worth_it:
-                end = min(last.storage.offset + ZIP_HEADER_ROOM + last.stop, opened.source.size)
-                if not first.start:
-                    opened.expect(first.storage.offset, end - first.storage.offset)
-                reader = ReadAhead(opened, BLOCK, end)
+            is_worth_it = len(self.stretches) > 1 and size < len(self.stretches) * _WORTH_A_REQUEST
+            if is_worth_it and not reader.source.is_remote:
+                reader = ReadAhead(reader, BLOCK, last.storage.end_of(last.stop))
             for stretch in self.stretches:
                 done.crcs.append(_copy_stretch(stretch, reader, writer, done))
 
@@ -142,6 +147,8 @@ class Tile(Task):
     target: str
     offset: int
     name: str
+    stretches: list[Stretch] = field(default_factory=list)
+    """At most one for each storage."""
 
     @property
     def targets(self) -> list[str]:
@@ -154,14 +161,15 @@ class Tile(Task):
     def only_for(self, target: str) -> "Tile":
         return self
 
-    def crcs_to_check(self, done: Done) -> list[tuple[Stretch, int]]:
-        return []  # It reads out of order, so a sweep checks its storages.
+    def extents(self) -> Iterable[Extent]:
+        return remote_extents(self.part)
 
-    def _write(self, writer: "_Writer", done: Done) -> None:
-        from ckpt_doctor.core.tensors.reading import read_stored
+    def _write(self, fetched: Fetched, writer: "_Writer", done: Done) -> None:
+        from ckpt_doctor.core.tensors.reading import read_tile
 
-        part = self.part
-        items = read_stored(part, tuple(map(range, part.shape))).reshape(-1)
+        part, crcs = self.part, _Crcs(self.stretches)
+        items = read_tile(part, fetched, crcs.add).reshape(-1)
+        done.crcs += crcs.found.values()
         data = _cast_bytes(items, part.stored, part.dtype, self.name, done)
         offsets = self._row_offsets()
         length = len(data) // len(offsets)
@@ -179,6 +187,21 @@ class Tile(Task):
         return offsets
 
 
+class _Crcs:
+    """The CRCs of some stretches, from the bytes that are read for a tile anyway."""
+
+    def __init__(self, stretches: list[Stretch]) -> None:
+        self._unseen = {stretch.storage: range(stretch.start, stretch.stop) for stretch in stretches}
+        self.found = dict.fromkeys(self._unseen, 0)
+
+    def add(self, storage: Storage, start: int, data: memoryview) -> None:
+        unseen = self._unseen.get(storage)
+        if unseen and start <= unseen.start:
+            new = data[unseen.start - start : unseen.stop - start]
+            self.found[storage] = crc32(new, self.found[storage])
+            self._unseen[storage] = unseen[len(new) :]
+
+
 @dataclass
 class ComputedTile(Task):
     """Computes some rows of a tensor, and rounds them. `offset` is that of the whole tensor."""
@@ -188,6 +211,8 @@ class ComputedTile(Task):
     target: str
     offset: int
     name: str
+    stretches: list[Stretch] = field(default_factory=list)
+    """None: a sweep checks the storages of its inputs."""
 
     @property
     def targets(self) -> list[str]:
@@ -200,10 +225,10 @@ class ComputedTile(Task):
     def only_for(self, target: str) -> "ComputedTile":
         return self
 
-    def crcs_to_check(self, done: Done) -> list[tuple[Stretch, int]]:
-        return []  # A sweep checks the storages of its inputs.
+    def extents(self) -> Iterable[Extent]:
+        return ()  # Only the formula knows what it reads.
 
-    def _write(self, writer: "_Writer", done: Done) -> None:
+    def _write(self, fetched: Fetched, writer: "_Writer", done: Done) -> None:
         formula, dtype = self.tensor.formula, self.tensor.dtype
         offset = self.offset + self.rows.start * formula.row_length * dtype.size
         for block in formula.blocks(self.rows):
@@ -211,6 +236,19 @@ class ComputedTile(Task):
             data = _cast_bytes(block.reshape(-1).view(exact.opaque), exact, dtype, self.name, done)
             writer.write(self.target, offset, data)
             offset += len(data)
+
+
+def perform_all(
+    tasks: Iterable[Task], jobs: int, connections: int, with_output_crcs: bool
+) -> Generator[tuple[Task, Done], None, None]:
+    """Perform tasks in threads, with their remote bytes fetched ahead, and give each with its result, in order."""
+
+    def perform(ready: tuple[Task, Fetched]) -> tuple[Task, Done]:
+        task, fetched = ready
+        return task, task.perform(fetched, with_output_crcs)
+
+    with closing(fetching(tasks, methodcaller("extents"), connections)) as ready:
+        yield from in_threads(perform, ready, jobs)
 
 
 def _path_of(tensor: Tensor) -> str:

@@ -4,27 +4,29 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import lru_cache
 
 from ckpt_doctor.core.findings import os_failure
+from ckpt_doctor.core.io.fetching import REQUEST_BYTES, Fetched, fetching
 from ckpt_doctor.core.io.members import release_inflated
 from ckpt_doctor.core.io.sources import Reader
 from ckpt_doctor.core.io.storages import BLOCK, Storage
+from ckpt_doctor.core.parallel import REQUESTS_AT_ONCE
 
 
 @contextmanager
-def random_access(storage: Storage, *, scattered: bool, stop: int) -> Iterator[tuple[Reader, int]]:
+def random_access(storage: Storage, fetched: Fetched, *, scattered: bool, stop: int) -> Iterator[tuple[Reader, int]]:
     """A reader, and the offset in it of the storage's first byte. Nothing past `stop` may be read."""
     if storage.deflated_size is None and not (scattered and storage.source.is_remote):
-        with storage.source.open() as reader:
+        with fetched.open(storage.source) as reader:
             begin = storage.data_offset(reader)
             storage.source.require(begin, stop)
             yield reader, begin
         return
     spool = _spool_of(storage)
     with spool.lock:
-        spool.extend(stop)
+        spool.extend(stop, fetched)
         yield spool, 0
 
 
@@ -39,13 +41,24 @@ class _Spool(Reader):
         weakref.finalize(self, self._file.close)
         self._length = 0
 
-    def extend(self, stop: int) -> None:
+    def extend(self, stop: int, fetched: Fetched) -> None:
         if stop <= self._length:
             return
         # Inflating starts over each time, so grow by doubling.
         stop = min(max(stop, 2 * self._length), self._storage.size - self._storage.lost)
         self._file.seek(self._length)
-        with self.source.open() as reader:
+        if self._storage.deflated_size is not None:
+            self._append(stop, fetched)
+            return
+        # Even a short storage is cut so that every connection has a part.
+        step = min(max((stop - self._length) // REQUESTS_AT_ONCE, BLOCK // 2), REQUEST_BYTES)
+        spans = [(start, min(start + step, stop)) for start in range(self._length, stop, step)]
+        with closing(fetching(spans, lambda span: self._storage.extents(*span), request_bytes=step)) as parts:
+            for (_, end), part in parts:
+                self._append(end, part)
+
+    def _append(self, stop: int, fetched: Fetched) -> None:
+        with fetched.open(self.source) as reader:
             for block in self._storage.blocks(reader, self._length, stop):
                 try:
                     self._file.write(block)

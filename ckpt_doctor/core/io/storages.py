@@ -2,16 +2,18 @@
 
 import struct
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, corrupt, refusal
 from ckpt_doctor.core.help import COPY_AGAIN
-from ckpt_doctor.core.io.sources import InMemory, Reader, Source
+from ckpt_doctor.core.io.sources import Extent, InMemory, Reader, Source
 
 BLOCK = 1 << 20
 ZIP_HEADER = struct.Struct("<4s22xHH")
 ZIP_HEADER_MAGIC = b"PK\3\4"
+_ZIP_HEADER_ROOM = 1024
+_MOST_DEFLATED_AT_ONCE = 8 << 20
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +32,8 @@ class Storage:
     """How many of the last bytes are not in the file."""
     key: str = ""
     """What a torch pickle calls it."""
+    _header_size: int = field(default=0, init=False, repr=False)
+    """That of the zip header, once it has been read."""
 
     @classmethod
     def holding(cls, data: bytes, path: str) -> "Storage":
@@ -40,12 +44,25 @@ class Storage:
         return self.size if self.deflated_size is None else self.deflated_size
 
     def data_offset(self, reader: Reader) -> int:
-        if not self.behind_zip_header:
-            return self.offset
-        magic, name_length, extra_length = ZIP_HEADER.unpack(reader.read(self.offset, ZIP_HEADER.size))
-        if magic != ZIP_HEADER_MAGIC:
-            raise corrupt(self.source.path, f"the zip header of {self.name} at byte {self.offset:,} is overwritten")
-        return int(self.offset + ZIP_HEADER.size + name_length + extra_length)
+        if self.behind_zip_header and not self._header_size:
+            magic, name_length, extra_length = ZIP_HEADER.unpack(reader.read(self.offset, ZIP_HEADER.size))
+            if magic != ZIP_HEADER_MAGIC:
+                message = f"the zip header of {self.name} at byte {self.offset:,} is overwritten"
+                raise corrupt(self.source.path, message)
+            self._header_size = ZIP_HEADER.size + name_length + extra_length
+        return self.offset + self._header_size
+
+    def extents(self, start: int, stop: int) -> list[Extent]:
+        """What of the source is likely to be read for these bytes. A long deflated storage is left to be streamed."""
+        if self.deflated_size is not None:
+            start, stop = 0, self.deflated_size if self.deflated_size <= _MOST_DEFLATED_AT_ONCE else 0
+        if start >= stop:
+            return []
+        return [Extent(self.source, self.offset + start, self.end_of(stop) - self.offset - start)]
+
+    def end_of(self, stop: int) -> int:
+        """An offset in the source that the first `stop` bytes are likely to end before, found without a read."""
+        return self.offset + stop + (_ZIP_HEADER_ROOM if self.behind_zip_header else 0)
 
     def require(self, stop: int) -> None:
         if stop > self.size - self.lost:
@@ -99,22 +116,18 @@ class Storage:
     def read(self, reader: Reader, start: int = 0, stop: int | None = None) -> bytes:
         return b"".join(bytes(block) for block in self.blocks(reader, start, stop))
 
-    def computed_crc(self, consume: Callable[[memoryview], object] | None = None) -> int:
-        """Read all the bytes and give their CRC. `consume` is handed each block on the way."""
+    def verify(self, consume: Callable[[memoryview], object] | None = None) -> None:
+        """Read all the bytes, and raise if the file records another CRC. `consume` is handed each block on the way."""
         from zlib_ng.zlib_ng import crc32
 
         crc = 0
         with self.source.open() as reader:
             for block in self.blocks(reader):
-                crc = crc32(block, crc)
+                if self.crc:
+                    crc = crc32(block, crc)
                 if consume is not None:
                     consume(block)
-        return crc
-
-    def verify(self, consume: Callable[[memoryview], object] | None = None) -> None:
-        """Read all the bytes as `computed_crc` does, and raise if the file records another CRC."""
-        crc = self.computed_crc(consume)
-        if self.crc and self.crc != crc:
+        if self.crc != crc:
             raise self.mismatch(crc)
 
     def mismatch(self, crc: int, holding: str = "") -> CheckpointError:

@@ -83,12 +83,21 @@ def overflowed(before: NDArray[Any], after: NDArray[Any], stored: DType, dtype: 
     """Whether a cast to float32, bfloat16 or float16 turned a finite value into infinity."""
     if stored == dtype or not after.size or (stored.size < dtype.size and dtype != FLOAT16):
         return False
-    # Without their sign, floats are ordered as their bits are; integer maxima are many times faster.
-    infinity, sign = _infinity(dtype), 1 << (8 * dtype.size - 1)
-    if after.view(f"i{dtype.size}").max() < infinity and after.max() < sign | infinity:
+    if are_finite(after, dtype):
         return False
+    infinity, sign = _infinity(dtype), 1 << (8 * dtype.size - 1)
     with np.errstate(all="ignore"):
         return bool(np.isfinite(numbers(before[after & (sign - 1) == infinity], stored)).any())
+
+
+def are_finite(items: NDArray[Any], dtype: DType) -> bool:
+    """Whether none of some real floats is NaN or infinite."""
+    if dtype in (FLOAT32, BFLOAT16, FLOAT16):
+        # Without their sign, floats are ordered as their bits are; integer maxima are many times faster.
+        infinity, sign = _infinity(dtype), 1 << (8 * dtype.size - 1)
+        return bool(items.view(f"i{dtype.size}").max(initial=0) < infinity and items.max(initial=0) < sign | infinity)
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite(numbers(items, dtype)).all())
 
 
 @cache

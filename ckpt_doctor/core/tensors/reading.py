@@ -1,21 +1,26 @@
 """A tensor's values as numpy arrays, a bounded region at a time."""
 
-from collections.abc import Iterator
-from itertools import product
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ckpt_doctor.core.io.fetching import NOTHING_FETCHED, Fetched, fetching
+from ckpt_doctor.core.io.sources import Extent
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.limits import require_proportionate
 from ckpt_doctor.core.tensors.casting import cast
 from ckpt_doctor.core.tensors.operations import crop
 from ckpt_doctor.core.tensors.recipes import Box, Region, Run, Shape, Tensor
-from ckpt_doctor.core.tensors.strided import gather
+from ckpt_doctor.core.tensors.strided import Watch, gather
+from ckpt_doctor.core.tensors.tiling import TILE_BYTES, regions, remote_extents, tile_shape
 from ckpt_doctor.core.tensors.views import verbatim
 
 _BAND_ITEMS = 1 << 19
+_BAND_BYTES = 2 << 20
 
 
 def bands(shape: Shape) -> Iterator[Region]:
@@ -27,18 +32,50 @@ def bands(shape: Shape) -> Iterator[Region]:
     return regions(shape, tuple(reversed(extents)))
 
 
-def regions(shape: Shape, extents: Shape) -> Iterator[Region]:
-    """Cover the shape with regions of at most `extents`, in row-major order."""
-    if 0 in shape:
-        return
-    for corner in product(*(range(0, size, extent) for size, extent in zip(shape, extents, strict=True))):
-        yield tuple(range(a, min(a + extent, size)) for a, extent, size in zip(corner, extents, shape, strict=True))
-
-
 def read_bands(tensor: Tensor) -> Iterator[NDArray[Any]]:
     """The flattened values as opaque items, in order. Tensors of one shape are cut alike. CRCs are not checked."""
     for region in bands(tensor.shape):
         yield cast(read_stored(tensor, region), tensor.stored, tensor.dtype).reshape(-1)
+
+
+class TileValues(NamedTuple):
+    """One region of some tensors, and each one's values there as flattened, opaque items."""
+
+    region: Region
+    items: list[NDArray[Any]]
+
+
+class _Tile(NamedTuple):
+    group: int
+    region: Region
+    parts: list[Tensor]
+
+    def extents(self) -> Iterator[Extent]:
+        return (extent for part in self.parts for extent in remote_extents(part))
+
+    def read(self, fetched: Fetched) -> TileValues:
+        items = [cast(read_tile(part, fetched), part.stored, part.dtype).reshape(-1) for part in self.parts]
+        return TileValues(self.region, items)
+
+
+def read_tiles(groups: Iterable[Sequence[Tensor]]) -> Iterator[Iterator[TileValues]]:
+    """For each group of tensors of one shape, give their values tile by tile. CRCs are not checked.
+
+    Tiles follow the order in which the items are stored, so no byte is read twice, and remote ones are fetched ahead.
+    """
+    tiles = (tile for index, group in enumerate(groups) for tile in _tiles(index, group))
+    with closing(fetching(tiles, _Tile.extents)) as ready:
+        for _, of_group in groupby(ready, lambda pair: pair[0].group):
+            yield (tile.read(fetched) for tile, fetched in of_group)
+
+
+def _tiles(index: int, group: Sequence[Tensor]) -> Iterator[_Tile]:
+    """At least one, even for empty tensors."""
+    shape = group[0].shape
+    is_plain = all(tensor.runs() is not None for tensor in group)
+    extents = tile_shape(group, _BAND_BYTES if is_plain else TILE_BYTES)
+    for region in [tuple(map(range, shape))] if extents == shape else regions(shape, extents):
+        yield _Tile(index, region, [crop(tensor, region) for tensor in group])
 
 
 def read_array(tensor: Tensor) -> NDArray[Any]:
@@ -52,18 +89,22 @@ def read_region(tensor: Tensor, region: Region) -> NDArray[Any]:
 
 def read_stored(tensor: Tensor, region: Region) -> NDArray[Any]:
     """Read a region as opaque items, not cast."""
-    part = crop(tensor, region)
-    values = np.empty(part.shape, tensor.stored.opaque)
+    return read_tile(crop(tensor, region))
+
+
+def read_tile(part: Tensor, fetched: Fetched = NOTHING_FETCHED, watch: Watch | None = None) -> NDArray[Any]:
+    """Read all of a tensor as opaque items, not cast, piece by piece. `watch` is as for `gather`."""
+    values = np.empty(part.shape, part.stored.opaque)
     if not values.size:
         return values
     for piece in part.pieces:
         if isinstance(piece, Run):
             if piece.length:
                 flat = Box(piece.storage, piece.offset, (piece.length,), (1,), (0,))
-                gather(flat, tensor.stored, values.reshape(-1)[piece.start : piece.start + piece.length])
+                gather(flat, part.stored, values.reshape(-1)[piece.start : piece.start + piece.length], fetched, watch)
         elif 0 not in piece.shape:
             place = tuple(slice(start, start + size) for start, size in zip(piece.origin, piece.shape, strict=True))
-            gather(piece, tensor.stored, values[(*place, ...)])  # type: ignore[arg-type]
+            gather(piece, part.stored, values[(*place, ...)], fetched, watch)  # type: ignore[arg-type]
     return values
 
 

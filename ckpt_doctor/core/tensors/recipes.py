@@ -14,6 +14,7 @@ from ckpt_doctor.core.tensors.dtypes import DType
 Shape = tuple[int, ...]
 Region = tuple[range, ...]
 MOST_DIMENSIONS = 32  # numpy's bound
+_FEW_OTHER_BYTES = 1 << 14
 
 
 class Run(NamedTuple):
@@ -27,6 +28,13 @@ class Run(NamedTuple):
     @property
     def span(self) -> int:
         return self.length
+
+    @property
+    def is_dense(self) -> bool:
+        return True
+
+    def is_scattered(self, item_size: int) -> bool:
+        return False
 
 
 class Box(NamedTuple):
@@ -46,6 +54,20 @@ class Box(NamedTuple):
         if 0 in self.shape:
             return 0
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it takes every item of its span, in whatever order."""
+        items = 1
+        for axis in self.moving_axes:
+            if self.strides[axis] != items:
+                return False
+            items *= self.shape[axis]
+        return True
+
+    def is_scattered(self, item_size: int) -> bool:
+        """Whether its span holds more than a few bytes that are not its own."""
+        return (self.span - prod(self.shape)) * item_size > _FEW_OTHER_BYTES
 
     @property
     def moving_axes(self) -> list[int]:

@@ -6,6 +6,7 @@ from math import prod
 
 from ckpt_doctor.core.io.sources import Reader, Source
 from ckpt_doctor.core.io.storages import BLOCK
+from ckpt_doctor.core.parallel import reading_each
 from ckpt_doctor.core.tensors.dtypes import BFLOAT16, DType
 from ckpt_doctor.core.tensors.recipes import Piece, Run, Tensor, cut_runs
 
@@ -29,7 +30,13 @@ def peek(tensor: Tensor, start: int, count: int) -> list[Number] | None:
 
 
 def first_values(tensors: Sequence[Tensor]) -> list[Sequence[Number]]:
-    """A few values from the start of each tensor's first piece. Each file is opened once."""
+    """A few values from the start of each tensor's first piece. A local file is opened once."""
+    if any(tensor.numel and tensor.pieces[0].storage.source.is_remote for tensor in tensors):
+        return reading_each(lambda tensor: _first_values([tensor])[0], tensors, is_remote=True)
+    return _first_values(tensors)
+
+
+def _first_values(tensors: Sequence[Tensor]) -> list[Sequence[Number]]:
     values: list[Sequence[Number]] = [()] * len(tensors)
     by_source: dict[Source, list[int]] = {}
     for index, tensor in enumerate(tensors):

@@ -1,6 +1,6 @@
 """Reads a strided box into an array, in few requests and with little memory beside that array."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import prod
 from typing import Any
 
@@ -10,30 +10,41 @@ from numpy.typing import NDArray
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
+from ckpt_doctor.core.io.fetching import Fetched
 from ckpt_doctor.core.io.sources import Reader
 from ckpt_doctor.core.io.spool import random_access
-from ckpt_doctor.core.io.storages import BLOCK
+from ckpt_doctor.core.io.storages import BLOCK, Storage
 from ckpt_doctor.core.tensors.casting import swap_bytes
 from ckpt_doctor.core.tensors.dtypes import DType
 from ckpt_doctor.core.tensors.recipes import Box, row_major
 
-_GAP_WORTH_READING = 1 << 14
+Watch = Callable[[Storage, int, memoryview], None]
+"""Is shown bytes of a storage as they are stored, and where in it they start."""
+
+_GAP_WORTH_READING = 256
+"""A wider gap is likely to hold another tile's items, which would then be read twice."""
 _CACHE_LINE = 64
 
 
-def gather(box: Box, dtype: DType, into: NDArray[Any]) -> None:
-    """Read a box into an array that has its shape, and items of the dtype's size."""
+def gather(box: Box, dtype: DType, into: NDArray[Any], fetched: Fetched, watch: Watch | None = None) -> None:
+    """Read a box into an array that has its shape, and items of the dtype's size.
+
+    Of a dense box, `watch` is shown all the bytes in ascending order.
+    """
     size, stop = dtype.size, (box.offset + box.span) * dtype.size
     box.storage.require(stop)
-    is_scattered = (box.span - into.size) * size > _GAP_WORTH_READING
-    with random_access(box.storage, scattered=is_scattered, stop=stop) as (reader, begin):
+    is_scattered = box.is_scattered(size)
+    with random_access(box.storage, fetched, scattered=is_scattered, stop=stop) as (reader, begin):
         if into.flags.c_contiguous and box.strides == row_major(box.shape) and not box.storage.big_endian:
-            reader.fill(memoryview(into.reshape(-1).view(np.uint8).data), begin + box.offset * size)
+            data = memoryview(into.reshape(-1).view(np.uint8).data)
+            reader.fill(data, begin + box.offset * size)
+            if watch:
+                watch(box.storage, box.offset * size, data)
         else:
             if not is_scattered:
                 reader.expect(begin + box.offset * size, box.span * size)
             for slab, place in _slabs(box, into):
-                place[...] = _read(slab, dtype, reader, begin, into.dtype)
+                place[...] = _read(slab, dtype, reader, begin, into.dtype, watch)
     if box.conj or box.neg:
         _apply_signs(box, dtype, into)
 
@@ -64,7 +75,7 @@ def _rows(box: Box, size: int) -> tuple[int, list[int]]:
     return row_items, outer
 
 
-def _read(box: Box, dtype: DType, reader: Reader, begin: int, item: Any) -> NDArray[Any]:
+def _read(box: Box, dtype: DType, reader: Reader, begin: int, item: Any, watch: Watch | None) -> NDArray[Any]:
     """Read the rows that a box touches, and give a view on them in the box's shape."""
     size = dtype.size
     row_items, outer = _rows(box, size)
@@ -76,6 +87,8 @@ def _read(box: Box, dtype: DType, reader: Reader, begin: int, item: Any) -> NDAr
     view = memoryview(rows.data)
     for row, start in enumerate(starts):
         reader.fill(view[row * row_bytes : (row + 1) * row_bytes], start)
+    if watch and not outer:
+        watch(box.storage, box.offset * size, view)
     if box.storage.big_endian:
         rows = swap_bytes(rows, dtype)
     strides = [stride * size for stride in box.strides]

@@ -23,7 +23,7 @@ from ckpt_doctor.pickles.reader import read_pickle
 from ckpt_doctor.pickles.stream import PickleStream
 
 PickleCache = dict[bytes, TorchPickle]
-_READ_AHEAD = 1 << 16
+_READ_AHEAD = 1 << 12
 _SAMPLE_BYTES = 64
 _BOOKKEEPING = (
     *("version", "byteorder", ".format_version", ".storage_alignment"),

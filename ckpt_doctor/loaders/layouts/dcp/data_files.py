@@ -1,14 +1,17 @@
 """Opens the items in the data files of a distributed checkpoint. Each item is a torch zip."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple, TypeVar
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from itertools import groupby
+from typing import NamedTuple
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, corrupt, error, refusal
 from ckpt_doctor.core.help import FETCH_FROM_NODE
-from ckpt_doctor.core.io.sources import Reader
+from ckpt_doctor.core.io.fetching import NOTHING_FETCHED, REQUEST_BYTES, Fetched, fetching
+from ckpt_doctor.core.io.sources import Extent, Reader
 from ckpt_doctor.core.io.storages import ZIP_HEADER_MAGIC, Storage
-from ckpt_doctor.core.parallel import REQUESTS_AT_ONCE, reading_each
 from ckpt_doctor.core.tensors.dtypes import DType
 from ckpt_doctor.core.tensors.geometry import boxes_of
 from ckpt_doctor.core.tensors.recipes import Box, Shape, Tensor
@@ -19,7 +22,9 @@ from ckpt_doctor.loaders.formats.torch.zip import load_zip
 from ckpt_doctor.loaders.layouts.dcp.likeness import Likeness
 from ckpt_doctor.loaders.layouts.dcp.metadata import Item
 
-T = TypeVar("T")
+_END_OF_AN_ITEM = 8 << 10
+"""Enough for what torch writes before a chunk's values, or after them."""
+_WORTH_A_REQUEST = 512 << 10
 _OTHER_SAVE = "it is from another save than .metadata: use files from one and the same save"
 
 
@@ -39,7 +44,7 @@ class DataFiles:
         self._path, self._metadata_path, self.files, self._cache = path, metadata_path, files, cache
         self.is_remote = any(file.source.is_remote for file in files.values())
         self._likenesses: dict[tuple[int, DType, Shape], Likeness | None] = {}
-        self._read_ahead: dict[Wanted, list[Box]] = {}
+        self._boxes: dict[Wanted, list[Box]] = {}
 
     def missing(self, name: str) -> Finding:
         if "/" in name:
@@ -50,48 +55,59 @@ class DataFiles:
 
     def values(self, items: Iterable[Item]) -> dict[Item, Value | CheckpointError]:
         """What the items hold, or why it cannot be read."""
-
-        def read(item: Item) -> Value | CheckpointError:
-            try:
-                with self._file(item).source.open() as reader:
-                    return self._open(reader, item).root
-            except CheckpointError as failure:
-                return failure
-
-        # Neighbouring items share a request, so each file's are read in turn.
-        by_file = _by_file(sorted(set(items)), lambda item: item)
-        done = reading_each(lambda inside: [(item, read(item)) for item in inside], by_file, self.is_remote)
-        return {item: value for pairs in done for item, value in pairs}
+        opened = self._open_all(items)
+        return {item: inner if isinstance(inner, CheckpointError) else inner.root for item, inner in opened}
 
     def read_ahead(self, chunks: Iterable[Wanted]) -> None:
         """Read and check many chunks file by file, which is faster than one tensor at a time."""
-        unread = [chunk for chunk in chunks if chunk not in self._read_ahead]
-        batches = _by_file(unread, lambda chunk: chunk.item)
-        if self.is_remote and len(batches) < REQUESTS_AT_ONCE:
-            batches = [[chunk] for chunk in unread]
-        for read in reading_each(self._read_chunks, batches, self.is_remote):
-            self._read_ahead |= read
+        unread = sorted((chunk for chunk in chunks if chunk not in self._boxes), key=lambda chunk: chunk.item)
+        with closing(self._fetching_ends(unread)) as ready:
+            for (_, fetched), pairs in groupby(ready, lambda pair: (pair[0].item.file, pair[1])):
+                inside = [chunk for chunk, _ in pairs]
+                last = max((chunk.item for chunk in inside), key=lambda item: item.offset + item.length)
+                with fetched.open(self._file(last).source) as reader:
+                    self._boxes |= {chunk: self._read_chunk(reader, chunk) for chunk in inside}
 
     def boxes(self, chunks: list[Wanted]) -> list[list[Box]]:
         """The values of each chunk. Raises `CheckpointError` for an item that is not the chunk it should be."""
         self.read_ahead(chunks)
-        boxes = [self._read_ahead[chunk] for chunk in chunks]
-        for chunk in chunks:
-            self._read_ahead.pop(chunk, None)
-        return boxes
+        return [self._boxes[chunk] for chunk in chunks]
 
-    def storages(self, items: list[Item]) -> Iterator[Storage]:
-        """The storages of items that lie in one file."""
-        for item in items:
-            with self._file(item).source.open() as reader:
-                inner = self._open(reader, item)
+    def storages(self, chunks: list[Wanted], others: list[Item]) -> Iterator[Storage]:
+        """The storages of some chunks, and of some items that are no tensors."""
+        yield from (box.storage for boxes in self.boxes(chunks) for box in boxes)
+        for _, inner in self._open_all(others):
+            if isinstance(inner, CheckpointError):
+                raise inner
             yield from inner.get_storages()
 
-    def _read_chunks(self, chunks: list[Wanted]) -> dict[Wanted, list[Box]]:
-        """Read chunks that lie in one file."""
-        last = max((chunk.item for chunk in chunks), key=lambda item: item.offset + item.length)
-        with self._file(last).source.open() as reader:
-            return {chunk: self._read_chunk(reader, chunk) for chunk in chunks}
+    def _open_all(self, items: Iterable[Item]) -> Iterator[tuple[Item, File | CheckpointError]]:
+        for item, fetched in fetching(sorted(set(items)), lambda item: self._extents(item, REQUEST_BYTES)):
+            inner: File | CheckpointError
+            try:
+                with fetched.open(self._file(item).source) as reader:
+                    inner = self._open(reader, item)
+            except CheckpointError as failure:
+                inner = failure
+            yield item, inner
+
+    def _fetching_ends(self, chunks: list[Wanted]) -> Generator[tuple[Wanted, Fetched], None, None]:
+        """Fetch what lies around the chunks' values. Short ones come whole, if neighbours can share the request."""
+        if not (self.is_remote and chunks):
+            return ((chunk, NOTHING_FETCHED) for chunk in chunks)
+        in_file = Counter(chunk.item.file for chunk in chunks)
+        longest = {name: _WORTH_A_REQUEST if count > 1 else 0 for name, count in in_file.items()}
+        return fetching(chunks, lambda chunk: self._extents(chunk.item, longest[chunk.item.file]))
+
+    def _extents(self, item: Item, longest: int) -> list[Extent]:
+        """All of an item of up to `longest` bytes, and both ends of a longer one."""
+        if item.file not in self.files:
+            return []
+        source = self.files[item.file].source
+        if item.length <= max(longest, 2 * _END_OF_AN_ITEM):
+            return [Extent(source, item.offset, item.length)]
+        starts = item.offset, item.offset + item.length - _END_OF_AN_ITEM
+        return [Extent(source, start, _END_OF_AN_ITEM) for start in starts]
 
     def _read_chunk(self, reader: Reader, chunk: Wanted) -> list[Box]:
         item, name, dtype, shape = chunk
@@ -137,10 +153,3 @@ class DataFiles:
         for pickle in inner.pickles:
             if pickle not in known:
                 known.append(pickle)
-
-
-def _by_file(members: Iterable[T], item_of: Callable[[T], Item]) -> list[list[T]]:
-    by_file: dict[str, list[T]] = {}
-    for member in members:
-        by_file.setdefault(item_of(member).file, []).append(member)
-    return list(by_file.values())

@@ -1,12 +1,14 @@
 """The values of a distributed checkpoint, from its entries and its data files."""
 
 from collections.abc import Iterable, Iterator
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 from operator import add
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, corrupt, error, refusal, warning
 from ckpt_doctor.core.help import FETCH_FROM_NODE
+from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.tensors.coverage import Chunk, CoverageFault, FaultKind, coverage_fault
 from ckpt_doctor.core.tensors.recipes import Box, LazyPieces, Piece, Shape, Tensor
 from ckpt_doctor.core.values.descent import Allowance
@@ -80,7 +82,7 @@ class ItemReader:
                 self.findings.append(self._data.missing(name))
                 continue
             file = self._data.files[name]
-            file.get_storages = partial(self._data.storages, inside)
+            file.get_storages = partial(self._storages_in, name)
             if file.source.size < (end := max(item.offset + item.length for item in inside)):
                 message = f"the file has {file.source.size:,} bytes, but .metadata describes {end:,}"
                 file.findings.append(error(Code.TRUNCATED, file.path, message, "copy the file again"))
@@ -89,6 +91,24 @@ class ItemReader:
             if name not in items and name not in replicas and file.source.size > 1 << 16:
                 message = ".metadata does not mention this file, so it is left from another save"
                 file.findings.append(warning(Code.UNFINISHED_SAVE, file.path, message, "move it away"))
+
+    def _storages_in(self, file: str) -> Iterator[Storage]:
+        return self._data.storages(*self._contents[file])
+
+    @cached_property
+    def _contents(self) -> dict[str, tuple[list[Wanted], list[Item]]]:
+        """Each file's chunks and other items. The chunks of all files are read now, so that requests overlap."""
+        contents: dict[str, tuple[list[Wanted], list[Item]]] = {}
+        for name, entry in self._entries.items():
+            for chunk, item in entry.items.items():
+                chunks, others = contents.setdefault(item.file, ([], []))
+                if entry.dtype is None:
+                    others.append(item)
+                else:
+                    chunks.append(Wanted(item, name, entry.dtype, chunk.shape))
+        with suppress(CheckpointError):  # It is raised again for the file that it is about.
+            self._data.read_ahead(chunk for chunks, _ in contents.values() for chunk in chunks)
+        return contents
 
     def _tensor(self, name: str, entry: Entry) -> Tensor:
         assert entry.dtype is not None

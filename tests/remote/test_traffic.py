@@ -1,0 +1,119 @@
+"""How many requests and bytes the commands take that read every value, and that the requests overlap."""
+
+import os
+import threading
+import zipfile
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file
+
+from ckpt_doctor import convert, diff, scan
+from tests.support.conversions import assert_identical
+from tests.support.faults import flip
+from tests.support.program import doctor
+from tests.support.servers import serving
+
+
+def deep_codes(url):
+    return [finding.code for finding in scan(url, deep=True).findings]
+
+
+COMMANDS = {
+    "convert": lambda url, folder: convert(url, output=folder / "out.safetensors").path,
+    "diff": lambda url, folder: diff(url, folder / "same.safetensors").same,
+    "deep": lambda url, folder: not deep_codes(url),
+}
+
+
+def saved_twice(folder, weights):
+    torch.save(weights, folder / "in.pt")
+    save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / "same.safetensors")
+    return (folder / "in.pt").stat().st_size
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("view", [lambda t: t, lambda t: t.T], ids=["plain", "transposed"])
+def test_many_tensors_share_few_requests_and_come_once(tmp_path, command, view):
+    size = saved_twice(tmp_path, {f"layers.{n}.weight": view(torch.rand(200, 100)) for n in range(200)})
+
+    with serving(tmp_path) as server:
+        assert COMMANDS[command](f"{server.url}/in.pt", tmp_path)
+
+    assert len(server.requests) < 15
+    assert server.sent < 1.1 * size
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_one_large_tensor_comes_on_many_connections_at_once(tmp_path, command):
+    saved_twice(tmp_path, {"weight": torch.zeros(3000, 3200)})
+    waiting, enough = [], threading.Event()
+
+    def hold_until_ten_wait(request):
+        first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
+        if last - first > 1_000_000:
+            waiting.append(request)
+            if len(waiting) >= 10:
+                enough.set()
+            return None if enough.wait(30) else 400
+        return None
+
+    with serving(tmp_path) as server:
+        server.before = hold_until_ten_wait
+        assert COMMANDS[command](f"{server.url}/in.pt", tmp_path)
+
+
+@pytest.mark.parametrize(("command", "times"), [("convert", 2), ("diff", 1), ("deep", 1)])
+def test_a_large_transposed_tensor_comes_at_most_twice(tmp_path, command, times):
+    size = saved_twice(tmp_path, {"weight": torch.rand(2500, 2400).T})
+
+    with serving(tmp_path) as server:
+        assert COMMANDS[command](f"{server.url}/in.pt", tmp_path)
+
+    assert server.sent < (times + 0.03) * size
+
+
+def test_a_deep_scan_finds_remote_damage_and_remote_nan(tmp_path):
+    weights = {"a.weight": torch.rand(2000, 1000), "b.weight": torch.rand(2000, 1000)}
+    weights["b.weight"][1234, 5] = torch.nan
+    torch.save(weights, tmp_path / "in.pt")
+    flip(tmp_path / "in.pt", zipfile.ZipFile(tmp_path / "in.pt").getinfo("in/data/0"))
+
+    with serving(tmp_path) as server:
+        found = {finding.code: finding.message for finding in scan(f"{server.url}/in.pt", deep=True).findings}
+
+    assert found.keys() == {"checksum-mismatch", "non-finite"}
+    assert "(a.weight)" in found["checksum-mismatch"]
+    assert "b.weight (1 NaN, 0 infinite)" in found["non-finite"]
+
+
+def test_a_request_that_fails_while_fetching_ahead_is_reported(tmp_path):
+    saved_twice(tmp_path, {"weight": torch.zeros(3000, 1000)})
+
+    def refuse_the_middle(request):
+        first = int(request.headers["Range"].removeprefix("bytes=").partition("-")[0])
+        return 403 if 3_000_000 < first < 9_000_000 else None
+
+    with serving(tmp_path) as server:
+        server.before = refuse_the_middle
+        assert deep_codes(f"{server.url}/in.pt") == ["access-denied"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_takes_no_request_per_chunk(tmp_path):
+    weights = {f"layers.{n}.weight": torch.rand(200, 100) for n in range(200)}
+    dcp.save({"model": weights}, checkpoint_id=tmp_path / "repo", no_dist=True)
+    size = (tmp_path / "repo/__0_0.distcp").stat().st_size
+    out = tmp_path / "out.safetensors"
+
+    for verb, *rest in [("convert", "-o", out), ("diff", out), ("scan", "--deep")]:
+        with serving(tmp_path / "repo") as server:
+            # The Hub's library reads its endpoint once, so only a new process is sure to ask this server.
+            env = os.environ | {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}
+            done = doctor(verb, "hf://org/repo", *rest, env=env)
+
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert len([path for path in server.requests if "signature" in path]) < 25
+        assert server.sent < 2.1 * size
+    assert_identical(load_file(out), weights)
