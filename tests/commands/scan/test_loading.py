@@ -75,7 +75,7 @@ def test_no_weight_of_a_layer_is_lost_unnoticed(tmp_path, class_name):
         ("T5ForConditionalGeneration", "decoder.final_layer_norm"),
         ("BertForQuestionAnswering", "qa_outputs"),
         ("RobertaForMaskedLM", "lm_head.dense"),
-        ("AlbertForMaskedLM", "position_embeddings"),
+        ("ElectraForMaskedLM", "position_embeddings"),
         (BERT, "pooler"),
     ],
 )
