@@ -11,12 +11,15 @@ import subprocess
 import sys
 import types
 
+import joblib
 import numpy as np
 import pytest
 import sentence_transformers
 import torch
-from sklearn import compose, ensemble, linear_model, model_selection, neighbors, pipeline, preprocessing, svm
+from sklearn import compose, ensemble, impute, linear_model, model_selection, neighbors, pipeline, preprocessing, svm
+from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.neighbors import _kd_tree
 
 from ckpt_doctor import allowlist, scan
@@ -24,7 +27,7 @@ from tests.support import real_torch
 from tests.support.crafted import Calls, saved, text, zipped
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-FEATURES = np.random.default_rng(0).random((12, 2))
+FEATURES = np.random.default_rng(0).integers(0, 9, (12, 2)).astype(float)
 LABELS = np.arange(12) % 3
 SCALING = compose.ColumnTransformer([("scale", preprocessing.StandardScaler(), [0])], remainder="passthrough")
 ESTIMATORS = {
@@ -32,6 +35,12 @@ ESTIMATORS = {
     "forest": ensemble.RandomForestClassifier(2),
     "boosting": ensemble.GradientBoostingClassifier(n_estimators=1),
     "histograms": ensemble.HistGradientBoostingClassifier(max_iter=1),
+    "categories": ensemble.HistGradientBoostingClassifier(max_iter=1, categorical_features=[1]),
+    "splines": preprocessing.SplineTransformer(),
+    "imputer": impute.IterativeImputer(),
+    "kernels": GaussianProcessRegressor(kernels.ExpSineSquared() ** 2, alpha=9.0, optimizer=None),
+    "splitter": linear_model.LassoCV(cv=model_selection.LeaveOneOut()),
+    "cached": pipeline.make_pipeline(svm.SVC(), memory=joblib.Memory()),
     "neighbours": neighbors.KNeighborsClassifier(2, algorithm="kd_tree"),
     "search": model_selection.GridSearchCV(svm.SVC(), {"C": [1, 2], "kernel": ["rbf"]}, cv=2, scoring="accuracy"),
 }
@@ -122,6 +131,8 @@ MISUSES = {
     ),
     "memmap called": (Calls(np.memmap, "file", "u1", "w+", 0, 1), "numpy.memmap", "dangerous"),
     "memmap passed on": (functools.partial(np.memmap, "file"), "numpy.memmap", "dangerous"),
+    "cache called": (Calls(joblib.Memory, "folder"), "joblib.memory.Memory", "dangerous"),
+    "cache's method": (Calls(getattr, joblib.Memory(), "eval"), "builtins.getattr", "dangerous"),
     "estimator called": (Calls(svm.SVC, 1), "sklearn.svm._classes.SVC", "unknown"),
     "the rest of inspect": (Calls(inspect.currentframe), "inspect.currentframe", "dangerous"),
     "through a signature": (Calls(getattr, inspect.Signature, "from_callable"), "builtins.getattr", "dangerous"),

@@ -62,7 +62,9 @@ ENTRIES = (
     Known("an object's creation", usage.built, "copyreg: __newobj__", "creates any object"),
     Known("a numpy array", usage.numpy_array, "numpy.core.multiarray: _reconstruct", _FORGES_POINTERS),
     Known("a numpy array", usage.rebuilt, "numpy.core.numeric: _frombuffer"),
-    Known("a numpy array", usage.mentioned, "numpy: matrix ndarray", _FORGES_POINTERS),
+    Known(
+        "a numpy array", usage.mentioned, "numpy: ndarray  numpy|numpy.matrixlib.defmatrix: matrix", _FORGES_POINTERS
+    ),
     Known("a numpy array", usage.mentioned, "numpy: memmap", "reads or writes files"),
     Known("a masked array", usage.masked_array, "numpy.ma.core: _mareconstruct", _FORGES_POINTERS),
     Known("a masked array", usage.mentioned, "numpy.ma|numpy.ma.core: MaskedArray"),
@@ -72,7 +74,7 @@ ENTRIES = (
         "a numpy dtype",
         usage.mentioned,
         "numpy: bool bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64"
-        " complex128 object_ str_ numpy.dtypes: " + " ".join(kind.name for kind in DTYPE_CODES),
+        " complex128 object_ str_ floating integer number numpy.dtypes: " + " ".join(kind.name for kind in DTYPE_CODES),
     ),
     Known(
         "numpy's random generator",

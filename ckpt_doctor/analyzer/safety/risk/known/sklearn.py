@@ -1,4 +1,7 @@
-"""Known names of scikit-learn, and of scipy and joblib, which its pickles bring along."""
+"""Known names of scikit-learn, and of scipy and joblib, which its pickles bring along.
+
+The distributions of `scipy.stats` do not belong here: unpickling one passes a string of its state to `exec`.
+"""
 
 from ckpt_doctor.analyzer.safety.risk import usage
 from ckpt_doctor.analyzer.safety.risk.known.entry import Known
@@ -55,7 +58,8 @@ ENTRIES = (
         sklearn.feature_selection._variance_threshold: VarianceThreshold  sklearn.frozen._frozen: FrozenEstimator
         sklearn.gaussian_process._gpc: GaussianProcessClassifier _BinaryGaussianProcessClassifierLaplace
         sklearn.gaussian_process._gpr: GaussianProcessRegressor
-        sklearn.gaussian_process.kernels: ConstantKernel DotProduct Matern Product RBF RationalQuadratic Sum WhiteKernel
+        sklearn.gaussian_process.kernels: CompoundKernel ConstantKernel DotProduct ExpSineSquared Exponentiation Matern
+            PairwiseKernel Product RBF RationalQuadratic Sum WhiteKernel
         sklearn.impute._base: MissingIndicator SimpleImputer  sklearn.impute._iterative: IterativeImputer
         sklearn.impute._knn: KNNImputer  sklearn.isotonic: IsotonicRegression
         sklearn.kernel_approximation: AdditiveChi2Sampler Nystroem PolynomialCountSketch RBFSampler SkewedChi2Sampler
@@ -80,8 +84,10 @@ ENTRIES = (
         sklearn.mixture._bayesian_mixture: BayesianGaussianMixture  sklearn.mixture._gaussian_mixture: GaussianMixture
         sklearn.model_selection._classification_threshold: FixedThresholdClassifier TunedThresholdClassifierCV
         sklearn.model_selection._search: GridSearchCV RandomizedSearchCV
-        sklearn.model_selection._split: GroupKFold KFold RepeatedKFold RepeatedStratifiedKFold ShuffleSplit
-            StratifiedKFold StratifiedShuffleSplit TimeSeriesSplit
+        sklearn.model_selection._split: GroupKFold GroupShuffleSplit KFold LeaveOneGroupOut LeaveOneOut LeavePGroupsOut
+            LeavePOut PredefinedSplit RepeatedKFold RepeatedStratifiedKFold ShuffleSplit StratifiedGroupKFold
+            StratifiedKFold StratifiedShuffleSplit TimeSeriesSplit _CVIterableWrapper
+        sklearn.model_selection._search_successive_halving: HalvingGridSearchCV HalvingRandomSearchCV
         sklearn.multiclass: OneVsOneClassifier OneVsRestClassifier OutputCodeClassifier _ConstantPredictor
         sklearn.multioutput: ClassifierChain MultiOutputClassifier MultiOutputRegressor RegressorChain
         sklearn.naive_bayes: BernoulliNB CategoricalNB ComplementNB GaussianNB MultinomialNB
@@ -112,6 +118,14 @@ ENTRIES = (
         """,
     ),
     Known("a dict whose keys are attributes", usage.filled_mapping, "sklearn.utils._bunch: Bunch"),
+    Known("a named tuple", usage.built, "sklearn.impute._iterative: _ImputerTriplet"),
+    Known("a spline", usage.filled, "scipy.interpolate._bsplines: BSpline"),
+    Known(
+        "where a pipeline caches its steps",
+        usage.filled,
+        "joblib.memory: Memory  joblib._store_backends: FileSystemStoreBackend",
+        "writes files",
+    ),
     Known("a decision tree", usage.built, "sklearn.tree._tree: Tree"),
     Known(
         "a loss of scikit-learn",
@@ -151,6 +165,7 @@ ENTRIES = (
             recall_score
         sklearn.metrics._ranking: average_precision_score roc_auc_score
         sklearn.metrics._regression: mean_absolute_error mean_squared_error r2_score root_mean_squared_error
+        sklearn.utils.validation: check_array  scipy._lib.array_api_compat.numpy._aliases: asarray
         """,
     ),
     Known(
@@ -159,6 +174,7 @@ ENTRIES = (
         """
         scipy.sparse._coo: coo_array coo_matrix  scipy.sparse._csc: csc_array csc_matrix
         scipy.sparse._csr: csr_array csr_matrix  scipy.sparse._dia: dia_array dia_matrix  scipy.sparse.csr: csr_matrix
+        scipy.sparse._bsr: bsr_array bsr_matrix  scipy.sparse._lil: lil_array lil_matrix
         """,
     ),
     Known(
