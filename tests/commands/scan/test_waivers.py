@@ -57,7 +57,8 @@ def test_the_text_counts_what_is_waived_and_never_calls_it_intact():
     brief, verbose = run("models", "--ignore", "truncated"), run("models", "--ignore", "truncated", "-v")
 
     assert brief.exit_code == 0
-    assert brief.stdout.startswith("Damaged")
+    assert brief.stdout.startswith("Damaged: a file is cut short. This error is waived.")
+    assert "waived" not in run("models", "--ignore", "corrupt").stdout
     assert "1 finding is waived" in brief.stdout
     assert "[truncated]" not in brief.stdout
     assert "waived[truncated]" in verbose.stdout

@@ -67,7 +67,8 @@ def coverage(found: Examination, is_deep: bool) -> str:
 def _beside_the_checkpoints(scan: Scan) -> Iterator[str]:
     """What was judged for risk only, and what was passed over without a finding."""
     if count := len(scan.coverage.risk_only):
-        yield f"{counted(count, 'further file was', 'further files were')} judged for risk only."
+        noun = "further file" if scan.examination.files else "file"
+        yield f"{counted(count, f'{noun} was', f'{noun}s were')} judged for risk only."
     reported, base = {finding.path for finding in scan.report.findings}, _base(scan.examination)
     if unread := [path.removeprefix(base) or path for path in scan.coverage.unread if path not in reported]:
         yield f"Not read: {listed(unread, 3)}."

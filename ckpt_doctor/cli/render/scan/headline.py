@@ -46,7 +46,15 @@ _REFUSALS = {
 
 
 def headline(scan: Scan) -> str:
-    scan = as_found(scan)
+    words = _as_far_as_examined(as_found(scan))
+    # A waiver does not change what is true of the files, but it does change the exit code.
+    errors = [finding for finding in scan.report.findings if finding.severity is Severity.ERROR]
+    if errors and not scan.report.errors:
+        return f"{words} {'This error is' if len(errors) == 1 else 'Every error is'} waived."
+    return words
+
+
+def _as_far_as_examined(scan: Scan) -> str:
     words = _answer(scan)
     if not words.startswith(("OK", "Intact", "No fault")):
         return words
@@ -192,6 +200,8 @@ def _of_files(report: ScanReport, models: list[Model], coverage: Coverage) -> st
     aside = any(file.format.is_pickled for file in coverage.risk_only)
     if aside and not any(FileFormat(file.format).is_pickled for file in files):
         return "No fault found, and its pickles name only code that is known or trusted."
+    if not report.files and not coverage.risk_only and coverage.unread:
+        return "No fault found, but no checkpoint was read."
     if not files:
         return "Intact." if any(not file.risk_only for file in report.files) else "No fault found."
     if not any(FileFormat(file.format).is_pickled for file in report.files):
