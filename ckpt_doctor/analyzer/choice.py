@@ -54,7 +54,8 @@ def choose_among(surveys: list[Survey], files: FileCache, choice: WeightChoice) 
 
 
 def nothing_to_examine(path: str) -> Finding:
-    return error(Code.NOT_A_CHECKPOINT, path, "there is no checkpoint in this folder", "check the path")
+    help = "check the path; for a checkpoint inside an archive, give the archive"
+    return error(Code.NOT_A_CHECKPOINT, path, "there is no checkpoint in this folder", help)
 
 
 def _count_first_nodes(found: Survey) -> int:
@@ -87,7 +88,7 @@ class _Chooser:
             return self._from_shards(found.candidates[0])
         if chosen := self._in_folder(found.folder):
             return chosen
-        if found.candidates:
+        if not all(candidate.is_guess for candidate in found.candidates):
             help = Help("see what it holds, and give one file", command("scan", found.path))
             raise refusal(Code.NO_WEIGHTS, found.path, "this folder holds training state, but no weights", help)
         raise CheckpointError(next(iter(self._unreadable.values()), nothing_to_examine(found.path)))

@@ -65,16 +65,14 @@ def scan_examined(
     judge = Judge(release, trust)
     judged = [judge.judge(file) for file in found.files]
     skipped = list(coverage.skipped)
-    for file in coverage.risk_only:
+    parts = set(coverage.parts)
+    for file in (*coverage.risk_only, *coverage.parts):
         entry = replace(judge.judge(file)[0], risk_only=True)
+        has_risk = entry.verdict == UNDETERMINED or any(each.risk != "known" for each in entry.globals)
         # A program that holds every entry of `files` to a verdict must not trip over what `repair` keeps.
-        if (
-            file.source.enclosure
-            or entry.verdict == UNDETERMINED
-            or any(each.risk != "known" for each in entry.globals)
-        ):
+        if has_risk or (file.source.enclosure and file not in parts):
             judged.append((entry, list(judge.risk_findings(file))))
-        else:
+        elif file not in parts:
             skipped.append(SkippedReport(file.path, "judged for risk only, and none was found", could_run_code=False))
     findings = [*found.findings, *(finding for _, each in judged for finding in each)]
     findings = [with_working_command(_without_repair(finding, found), found, files) for finding in findings]

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from ckpt_doctor import scan
-from tests.support.carriers import tar_of, torch_bytes, zip_of
+from tests.support.carriers import tar_of, torch_bytes, written, zip_of
 
 MIB = 1 << 20
 
@@ -65,6 +65,8 @@ BOMBS = {
     "members.tar.gz": lambda: gzipped(b"", 200, tar_header(0)),
     "nested.zip": lambda: nested(100),
     "many_bombs.zip": lambda: zip_of({f"{n}.gz": gzipped(LONG_STRING, 100) for n in range(100)}),
+    "arrays.zip": lambda: zip_of({"a.npy": written(lambda file: np.save(file, np.ones(1))) * 1_000_000}),
+    "short_pickles.zip": lambda: zip_of({f"{n}.pkl": pickle.dumps(None, 2) * 99_000 for n in range(100)}),
     "many_pickles.zip": lambda: zip_naming_one_member_often(deflated(b"\x80\x02", 1, b"N0"), 2 + MIB, 200),
 }
 

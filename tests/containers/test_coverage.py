@@ -5,6 +5,7 @@ import pickle
 import pickletools
 import random
 import venv
+import zlib
 
 import cloudpickle
 import numpy as np
@@ -113,6 +114,9 @@ def encrypted_zip():
         ("model.joblib", b"version https://git-lfs.github.com/spec/v1\n"),
         ("ppo.zip", agent_of({"lr_schedule": cloudpickle.dumps(lambda progress: progress)})),
         ("hook.pth", b"import sys; sys.flags\n"),
+        ("old_mac.pth", b"./lib\rimport sys\r"),
+        ("site-packages/late.pth", b"src\n" * 200 + b"import sys\n"),
+        ("old.joblib", b"ZF" + b"12".ljust(19) + zlib.compress(pickle.dumps(1))),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -135,6 +139,29 @@ def test_the_headline_admits_what_was_not_examined(tmp_path):
     assert "model.7z: excluded" in doctor("scan", tmp_path, "--strict", "--exclude", "*.7z", "-v").stdout
 
 
+def test_the_headline_admits_that_no_checkpoint_was_read(tmp_path):
+    done = doctor("scan", write_case(tmp_path, CLEAN), "--exclude", "*")
+
+    assert done.stdout.startswith("No fault found, but no checkpoint was read.")
+
+
+def test_a_torch_package_is_not_taken_for_a_failed_save(tmp_path):
+    with torch.package.PackageExporter(tmp_path / "model.pt") as package:
+        package.save_pickle("model", "model.pkl", {"w": 1})
+
+    (finding,) = scan(tmp_path).errors
+
+    assert finding.code == "not-a-checkpoint"
+    assert "torch.package" in finding.message
+
+
+def test_a_long_log_of_appended_pickles_is_read_to_its_end(tmp_path):
+    log = b"".join(pickle.dumps({"step": step}) for step in range(1500))
+    write_case(tmp_path, {"a.pkl": log, "b.pkl": log + pickle.dumps(WritesMarker(tmp_path / "marker"))})
+
+    assert [(each.code, each.path) for each in scan(tmp_path).errors] == [("dangerous-global", f"{tmp_path}/b.pkl")]
+
+
 @pytest.mark.parametrize("name", OTHER_FORMATS)
 def test_another_format_is_named_for_what_it_is(tmp_path, name):
     data, title = OTHER_FORMATS[name]
@@ -150,8 +177,13 @@ def test_another_format_is_named_for_what_it_is(tmp_path, name):
 
 @pytest.mark.parametrize(
     ("data", "words"),
-    [(b"<!DOCTYPE html><p>Sign in", ["web page"]), (bytes(9000), ["zeros"]), (bytes(1000) + b"\1" * 8000, [])],
-    ids=["page", "zeros", "numbers"],
+    [
+        (b"<!DOCTYPE html><p>Sign in", ["web page"]),
+        (b"<pad> <unk> the of and", []),
+        (bytes(9000), ["zeros"]),
+        (bytes(1000) + b"\1" * 8000, []),
+    ],
+    ids=["page", "tokens", "zeros", "numbers"],
 )
 def test_a_failed_download_under_a_weights_name_is_reported(tmp_path, data, words):
     write_case(tmp_path, CLEAN | {"ip-adapter.bin": data, "index.html": data})
@@ -229,6 +261,8 @@ def test_only_scan_opens_a_dataset_and_it_finds_what_hides_there(tmp_path, monke
     run.mkdir()
     copy_of("hf-zero3-w3-lora", tmp_path).rename(run / "checkpoint-4")
     write_case(run, {f"data/{n}{suffix}": b"words" for n in range(100) for suffix in (".jpg", ".json", ".bin", "")})
+    write_case(run, {f"data/{n}.npy": written(lambda file: np.save(file, np.ones(2))) for n in range(9)})
+    np.save(run / "data/7.npy", np.array([WritesMarker(tmp_path / "marker")]))
     (run / "data/7.bin").write_bytes(pickle.dumps(WritesMarker(tmp_path / "marker")))
     opened, real_open = [], os.open
     monkeypatch.setattr(os, "open", lambda path, *a, **k: opened.append(str(path)) or real_open(path, *a, **k))
@@ -238,4 +272,5 @@ def test_only_scan_opens_a_dataset_and_it_finds_what_hides_there(tmp_path, monke
 
     assert opened
     assert [path for path in opened if "/data/" in path] == []
-    assert str(run / "data/7.bin") in [each.path for each in scan(run).errors if each.code == "dangerous-global"]
+    found = {each.path for each in scan(run).errors if each.code == "dangerous-global"}
+    assert found == {str(run / "data/7.bin"), str(run / "data/7.npy")}

@@ -3,11 +3,14 @@
 import contextlib
 import gzip
 import io
+import lzma
 import pickle
 import struct
 import tarfile
 import zlib
+from functools import partial
 
+import cloudpickle
 import joblib
 import numpy as np
 import pytest
@@ -16,7 +19,19 @@ from safetensors.torch import save
 
 import ckpt_doctor
 from ckpt_doctor import CheckpointError, scan
-from tests.support.carriers import PAYLOADS, WritesMarker, matrix, tar_of, torch_bytes, write_case, zip_of
+from tests.support.carriers import (
+    PAYLOADS,
+    WritesMarker,
+    agent_of,
+    matrix,
+    members_of,
+    tar_of,
+    torch_bytes,
+    write_case,
+    written,
+    zip_of,
+)
+from tests.support.cases import copy_of
 from tests.support.program import doctor
 
 CLEAN = {"model.safetensors": save({"w": torch.ones(2)}, {"format": "pt"})}
@@ -101,6 +116,17 @@ TRICKS = {
     "in a tar that is cut": ("a.tar", lambda data: tar_of({"a": data, "b": bytes(9000)})[:5000]),
     "in a tar that starts like a zlib stream": ("a.tar", lambda data: tar_of({"x^": data}, "", tarfile.GNU_FORMAT)),
     "in a second gzip stream": ("a.gz", lambda data: gzip.compress(data[:3]) + gzip.compress(data[3:])),
+    "in LZMA with a small dictionary": (
+        "a.joblib",
+        lambda data: lzma.compress(data, lzma.FORMAT_ALONE, filters=[{"id": lzma.FILTER_LZMA1, "dict_size": 4096}]),
+    ),
+    "under the name of safetensors": ("a.safetensors", lambda data: b"\x80\x04\x95" + bytes(8) + data),
+    "posing as safetensors, with a protocol": ("a.bin", lambda data: b"\x80\x02U\x06\0\0\0\0{}0" + data),
+    "in an agent that was unzipped": ("data", lambda data: members_of(agent_of({"policy_class": data}))["data"]),
+    "behind a function of an agent": (
+        "a.zip",
+        lambda data: agent_of({"lr_schedule": cloudpickle.dumps(lambda: 1, 2)[:-1] + b"0" + data}),
+    ),
     "in a zlib stream that is cut": ("a.joblib", lambda data: zlib.compress(data + bytes(999))[:-6]),
     "beside a torch file's members": ("a.zip", lambda data: zip_of({"a/data.pkl": pickle.dumps(1), "b": data})),
 }
@@ -112,6 +138,73 @@ def test_a_disguise_does_not_pass(tmp_path, trick):
     data = disguise(pickle.dumps(WritesMarker(tmp_path / "marker"), 0))
 
     assert errors_beside_clean_weights(tmp_path, {name: data}) & {"dangerous-global", "undetermined"}
+
+
+def save_legacy(file, value):
+    torch.save(value, file, _use_new_zipfile_serialization=False)
+
+
+WRITERS = {
+    "numbers": (lambda file, _: np.save(file, np.arange(300)), np.load),
+    "text": (lambda file, _: np.save(file, np.array(["one", "three"])), np.load),
+    "objects": (lambda file, value: np.save(file, np.array([value], object)), partial(np.load, allow_pickle=True)),
+    "pickle": (lambda file, value: pickle.dump(value, file), pickle.load),
+    "legacy": (lambda file, value: save_legacy(file, [torch.ones(3), value]), partial(torch.load, weights_only=False)),
+}
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        "numbers text objects",
+        "numbers pickle",
+        "objects objects",
+        "pickle numbers objects",
+        "legacy pickle",
+        "legacy legacy objects",
+    ],
+)
+def test_the_last_of_several_saves_to_one_handle_is_judged(tmp_path, kinds):
+    *firsts, last = kinds = kinds.split()
+    buffer, marker = io.BytesIO(), tmp_path / "marker"
+    for kind in firsts:
+        WRITERS[kind][0](buffer, 1)
+    harmless = buffer.getvalue()
+    WRITERS[last][0](buffer, WritesMarker(marker))
+
+    name = "a.npy" if harmless.startswith(b"\x93") else "a.pkl"
+    files = {name: buffer.getvalue()}
+    assert errors_beside_clean_weights(tmp_path / "plain", files) == {"dangerous-global"}
+    assert errors_beside_clean_weights(tmp_path / "packed", {"a.zip": zip_of(files)}) == {"dangerous-global"}
+    assert "dangerous-global" in {finding.code for finding in scan(tmp_path / "plain" / name).errors}
+    assert errors_beside_clean_weights(tmp_path / "harmless", {name: harmless}) == set()
+    assert not marker.exists()
+    with (tmp_path / "plain" / name).open("rb") as file:
+        for kind in kinds:
+            WRITERS[kind][1](file)
+    assert marker.exists()
+
+
+@pytest.mark.parametrize("write", [torch_bytes, pickle.dumps])
+def test_a_data_file_that_no_metadata_names_is_judged(tmp_path, write):
+    folder = copy_of("dcp-fsdp2-w3", tmp_path)
+    (metadata,) = folder.rglob(".metadata")
+    metadata.with_name("other.distcp").write_bytes(write(WritesMarker(tmp_path / "marker")))
+
+    assert [finding.code for finding in scan(folder).errors] == ["dangerous-global"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscripts_debug_tables_are_listed_only_if_they_hold_a_risk(tmp_path):
+    members = members_of(written(lambda file: torch.jit.save(torch.jit.script(torch.nn.Linear(2, 2)), file)))
+    table = next(name for name in members if name.endswith(".debug_pkl"))
+    write_case(tmp_path, {"a.pt": zip_of(members)})
+    write_case(tmp_path, {"b.pt": zip_of(members | {table: pickle.dumps(WritesMarker(tmp_path / "marker"))})})
+
+    report = scan(tmp_path)
+
+    assert [file.path.removeprefix(f"{tmp_path}/") for file in report.files] == ["a.pt", "b.pt", f"b.pt/{table}"]
+    assert [finding.path for finding in report.errors] == [f"{tmp_path}/b.pt/{table}"]
 
 
 def test_opcodes_that_joblib_takes_for_an_array_are_judged_too(tmp_path):

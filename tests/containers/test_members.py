@@ -16,7 +16,16 @@ from torch.testing import assert_close
 
 import ckpt_doctor
 from ckpt_doctor import CheckpointError, convert, scan
-from tests.support.carriers import CONTAINERS, members_of, tar_of, torch_bytes, write_case, zip_of
+from tests.support.carriers import (
+    CONTAINERS,
+    WritesMarker,
+    agent_of,
+    members_of,
+    tar_of,
+    torch_bytes,
+    write_case,
+    zip_of,
+)
 from tests.support.cases import target
 from tests.support.program import doctor
 
@@ -90,6 +99,20 @@ def test_members_and_backups_are_no_candidates_and_raise_no_damage(tmp_path):
     assert ckpt_doctor.repair(run).cures == []
     assert_converts_to(run, WEIGHTS, tmp_path)
     assert [finding.code for finding in scan(run / "model.pt.bak").errors][:1] == ["truncated"]
+
+
+def test_an_agent_that_path_names_has_its_settings_judged(tmp_path):
+    write_case(tmp_path, {"ppo.zip": agent_of({"policy_class": pickle.dumps(WritesMarker(tmp_path / "marker"))})})
+
+    (finding,) = scan(tmp_path / "ppo.zip").errors
+
+    assert (finding.code, finding.path) == ("dangerous-global", f"{tmp_path}/ppo.zip/data/policy_class")
+
+
+def test_convert_says_to_name_the_archive_that_is_all_a_folder_holds(tmp_path):
+    write_case(tmp_path, {"asr.nemo": tar_of({"model.pt": torch_bytes(WEIGHTS)})})
+
+    assert "give the archive" in " ".join(doctor("convert", tmp_path).stderr.split())
 
 
 def test_wrong_paths_into_archives_say_what_is_there(tmp_path):

@@ -3,6 +3,7 @@
 import os
 import tarfile
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
@@ -20,6 +21,17 @@ def test_a_url_may_name_a_member(tmp_path):
         convert(f"{server.url}/ppo.zip/a/policy.pth", output=tmp_path / "out.safetensors")
 
     torch.testing.assert_close(load_file(tmp_path / "out.safetensors"), weights)
+
+
+def test_an_array_of_objects_is_found_among_a_repositorys_many_arrays(tmp_path):
+    for number in range(70):
+        np.save(tmp_path / f"{number}.npy", np.array([WritesMarker(tmp_path / "marker") if number == 50 else 1]))
+
+    with serving(tmp_path) as server:
+        home = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}
+        done = doctor("scan", "hf://org/repo", env=os.environ | home)
+
+    assert "error[dangerous-global]: 50.npy" in done.stdout
 
 
 def test_a_repository_is_judged_by_content_without_downloading_its_large_archives(tmp_path):

@@ -4,23 +4,24 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from ckpt_doctor.analyzer.coverage.ledger import EXCLUDED, NO_PICKLE, Coverage
+from ckpt_doctor.analyzer.safety.risk.dangerous import danger_of
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error
 from ckpt_doctor.core.io.compression import Codec
-from ckpt_doctor.core.io.members import Inflated, release_inflated
+from ckpt_doctor.core.io.members import Inflated, Window, release_inflated
 from ckpt_doctor.core.io.sources import Source
-from ckpt_doctor.core.limits import applying
+from ckpt_doctor.core.limits import Budget, applying
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.exclusions import Exclusions
 from ckpt_doctor.loaders.formats import signatures
 from ckpt_doctor.loaders.formats.containers.archives import Member, container_of, open_archive
-from ckpt_doctor.loaders.formats.containers.arrays import is_plain_array, load_npy
-from ckpt_doctor.loaders.formats.containers.stable_baselines import may_be_settings, pickles_in
+from ckpt_doctor.loaders.formats.containers.arrays import end_of_plain_array, load_npy
+from ckpt_doctor.loaders.formats.containers.stable_baselines import may_be_settings, pickles_in, starts_like_settings
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.formats.signatures import HEAD_SIZE, Nature, Signature, signature_of
-from ckpt_doctor.pickles.nodes import Pickle
+from ckpt_doctor.pickles.nodes import Global, Pickle
 from ckpt_doctor.pickles.skimming import Likeness, is_surely_no_pickle, skim
 
 _OR_EXCLUDE = "or pass over it with --exclude"
@@ -34,8 +35,6 @@ def why_harmless(name: str, head: bytes) -> str | None:
     """The reason, if a look at the first bytes settles that a file is harmless, as for nearly all of a dataset's."""
     if head and (name.endswith(names.OPENED_BY_NAME) or may_be_settings(name, head)):
         return None
-    if is_plain_array(head):
-        return _PLAIN_ARRAY
     if not signatures.has_any_magic(head) and is_surely_no_pickle(head, is_whole=len(head) < HEAD_SIZE):
         return NO_PICKLE
     return None
@@ -51,12 +50,17 @@ class Inspector:
         self._coverage, self._files, self._excluded, self._top = coverage, files, excluded, top
 
     def inspect_examined(self, path: str) -> None:
-        """Look at the members of an examined file that are no part of its checkpoint."""
+        """Look at what an examined file holds that is no part of its checkpoint."""
         file = self.examined.get(path)
-        if file is None or not _may_hold_more(file) or any(each.is_about_access for each in file.errors):
+        if file is None or any(each.is_about_access for each in file.errors):
             return
+        source = file.source
         try:
-            self._open(file.source, file.source.peek(0, HEAD_SIZE), file)
+            if _may_hold_more(file):
+                self._open(source, source.peek(0, HEAD_SIZE), file)
+                self._take_rest(source, file.end)
+            elif _went_by_its_name(file) and (content := self._load(source, source.peek(0, HEAD_SIZE))):
+                self._coverage.add_part(content)
         except CheckpointError as failure:
             self.could_not_read(path, failure.finding)
 
@@ -94,23 +98,47 @@ class Inspector:
         self._coverage.add(File(source, FileFormat.UNKNOWN, [finding]), is_aside=False)
         return True
 
-    def _inspect(self, source: Source, head: bytes, *, is_aside: bool, only_code: bool = False) -> str | None:
-        """With `only_code`, a pickle of plain data counts as harmless."""
-        if source.enclosure and may_be_settings(source.name, head) and (pickles := pickles_in(source)):
+    def _inspect(self, source: Source, head: bytes, *, is_aside: bool, is_part: bool = False) -> str | None:
+        """`is_part` is for a member of a torch file."""
+        if (end := end_of_plain_array(head)) is not None:
+            # To find what follows an array, a stream would have to be inflated whole.
+            is_stream = isinstance(source, Inflated) and source.recorded_size is None
+            return None if not is_stream and self._take_rest(source, end) else _PLAIN_ARRAY
+        is_settings = may_be_settings if source.enclosure else starts_like_settings
+        if is_settings(source.name, head) and (pickles := pickles_in(source)):
             self._take_agent(source, pickles)
             return None
-        signature = signature_of(head)
-        file = self._load(source, head, signature)
-        if file is not None and only_code and not any(pickle.globals for pickle in file.pickles):
-            return "plain data"
-        if file is not None:
+        file = self._load(source, head)
+        if file is not None and is_part:
+            self._coverage.add_part(file)
+        elif file is not None:
             self._coverage.add(file, is_aside=is_aside or not signatures.starts_like_a_checkpoint(head))
+        if file is not None:
+            self._take_rest(source, file.end)
         if container_of(source.name, head) and (file is None or _may_hold_more(file)):
             return self._open(source, head, file)
-        return self._name(source, head, signature) if file is None else None
+        return self._name(source, head) if file is None else None
 
-    def _load(self, source: Source, head: bytes, signature: Signature | None) -> File | None:
+    def _take_rest(self, source: Source, end: int | None) -> bool:
+        """Judge what was written from `end` on, as by a second `numpy.save` to one handle. True if it has a pickle."""
+        if end is None or end >= source.size:
+            return False
+        budget = source.enclosure.budget if source.enclosure else Budget.of(source.path, source.size)
+        has_pickle = False
+        while end is not None and end < source.size:
+            budget.count_members(1)
+            rest = Window(f"{source.path}/@{end}", source, end, source.size - end, source.enclosure)
+            head = rest.peek(0, HEAD_SIZE)
+            length = end_of_plain_array(head)
+            if length is None and (file := self._load(rest, head)):
+                self._coverage.add(file, is_aside=True)
+                has_pickle, length = True, file.end
+            end = end + length if length else None
+        return has_pickle
+
+    def _load(self, source: Source, head: bytes) -> File | None:
         """The file, if it is a checkpoint or a pickle."""
+        signature = signature_of(head)
         if signature is signatures.NPY:
             file: File | None = self._files.load_afresh(source, lambda _: load_npy(source, head))
             likeness = Likeness.SURE
@@ -159,7 +187,7 @@ class Inspector:
             if archive.is_one_stream:
                 return self._take_stream(source, archive.members[0], kind)
             members = [each for each in archive.members if file is None or not _is_part_of(file, each)]
-            self._take_members(source, members, only_code=file is not None and bool(file.pickles))
+            self._take_members(source, members, is_part=file is not None and bool(file.pickles))
         finally:
             if source.enclosure is None:
                 release_inflated()
@@ -174,26 +202,26 @@ class Inspector:
         stream = member.source
         assert isinstance(stream, Inflated)
         head = stream.peek(0, HEAD_SIZE)
-        is_harmless = why_harmless(member.name, head) is not None
+        is_harmless = bool(why_harmless(member.name, head) or end_of_plain_array(head))
         if is_harmless and stream.damage and kind.codec in (Codec.ZLIB, Codec.LZMA):
             return NO_PICKLE  # Their magic numbers are so short that other data has them by chance.
         if signature_of(head) is signatures.ZEROS:
             stream.require_intact()  # A tar may start with any number of empty blocks.
-        self._take_members(source, [member], only_code=False)
+        self._take_members(source, [member], is_part=False)
         if stream.damage and (not is_harmless or len(head) < HEAD_SIZE):
             self.could_not_read(source.path, stream.damage.finding)
         return None
 
-    def _take_members(self, archive: Source, members: list[Member], *, only_code: bool) -> None:
+    def _take_members(self, archive: Source, members: list[Member], *, is_part: bool) -> None:
         harmless: dict[str, list[str]] = defaultdict(list)
         try:
             for member in members:
-                if reason := self._take_member(member.source, only_code):
+                if reason := self._take_member(member.source, is_part):
                     harmless[reason].append(member.name)
         finally:
             self._coverage.count(archive.path, harmless)
 
-    def _take_member(self, source: Source, only_code: bool) -> str | None:
+    def _take_member(self, source: Source, is_part: bool) -> str | None:
         if self._excluded.has_member(source.path, self._top):
             self._coverage.pass_over(source.path, EXCLUDED)
             return None
@@ -201,7 +229,7 @@ class Inspector:
             head = source.peek(0, HEAD_SIZE)
             if isinstance(source, Inflated) and source.recorded_size and source.damage:
                 self.could_not_read(source.path, source.damage.finding)
-            return why_harmless(source.name, head) or self._inspect(source, head, is_aside=True, only_code=only_code)
+            return why_harmless(source.name, head) or self._inspect(source, head, is_aside=True, is_part=is_part)
         except CheckpointError as failure:
             if failure.finding.is_about_access:
                 raise  # The limits are the whole archive's.
@@ -211,23 +239,26 @@ class Inspector:
         """Judge the pickles of a stable-baselines3 agent. A schedule may be a function, whose code we cannot judge."""
         functions = []
         for source in pickles:
-            file = self._load(source, head := source.peek(0, HEAD_SIZE), signature_of(head))
-            modules = {name.module for pickle in file.pickles for name in pickle.globals.values()} if file else set()
-            if any(module.startswith("cloudpickle") for module in modules):
+            if (file := self._load(source, source.peek(0, HEAD_SIZE))) is None:
+                continue
+            used = {name for pickle in file.pickles for name in pickle.globals.values()}
+            others = [name for name in used if not _is_cloudpickles(name)]
+            if len(others) < len(used) and not any(map(danger_of, others)):
                 functions.append(source.name)
-            elif file is not None:
+            else:
                 self._coverage.add(file, is_aside=True)
         if functions:
             reason = f"Python code that cloudpickle saved, in {listed(functions)}"
             self._coverage.not_examined(settings.path, reason, "replace those with custom_objects when you load it")
 
-    def _name(self, source: Source, head: bytes, signature: Signature | None) -> str | None:
+    def _name(self, source: Source, head: bytes) -> str | None:
         """What a file is that holds no pickle which we can read."""
-        if signatures.is_path_file(source.name, head):
-            if source.size <= _LONGEST_PATH_FILE and not signatures.IMPORT_LINE.search(source.read(0, source.size)):
-                return "a Python path file"
+        signature = signature_of(head)
+        if _may_import(source, head):
             reason = "a Python path file with an import line, which Python runs at every start"
             self._coverage.not_examined(source.path, reason, f"read that line, {_OR_EXCLUDE}")
+        elif signatures.is_path_file(source.name, head):
+            return "a Python path file"
         elif signature is None:
             return NO_PICKLE
         elif signature.nature is Nature.SEALED:
@@ -261,6 +292,25 @@ def _calls_code(pickle: Pickle) -> bool:
     """Whether it has a call as a list of words does not spell by chance."""
     has_name = any(str(name).replace(".", "_").isidentifier() for name in pickle.globals.values())
     return has_name and any(not isinstance(call.args, str) for call in pickle.calls)
+
+
+def _is_cloudpickles(name: Global) -> bool:
+    """Whether it is one of the names that cloudpickle rebuilds a function with."""
+    return name.module.partition(".")[0] == "cloudpickle" and name.name.isidentifier()
+
+
+def _may_import(source: Source, head: bytes) -> bool:
+    """Whether Python would run a line of it as a path file. It passes over any other line, whatever that holds."""
+    if not source.name.endswith(".pth"):
+        return False
+    if source.size > _LONGEST_PATH_FILE:
+        return signatures.is_path_file(source.name, head)
+    return bool(signatures.IMPORT_LINE.search(source.read(0, source.size)))
+
+
+def _went_by_its_name(file: File) -> bool:
+    """Whether it was counted as part of a set, and its content never bore that out."""
+    return not file.pickles and (file.format == FileFormat.DCP_DATA or bool(file.errors))
 
 
 def _may_hold_more(file: File) -> bool:

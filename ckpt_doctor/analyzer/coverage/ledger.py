@@ -18,6 +18,8 @@ class Coverage:
     files: list[File] = field(default_factory=list)
     """Checkpoint files that only their content gave away, among a dataset's. They are judged like any other."""
     risk_only: list[File] = field(default_factory=list)
+    parts: list[File] = field(default_factory=list)
+    """Further pickles of a torch file, such as TorchScript's debug tables. They are listed only if they hold a risk."""
     skipped: list[SkippedReport] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
@@ -31,6 +33,11 @@ class Coverage:
         else:
             self.files.append(file)
             self.findings += file.findings
+
+    def add_part(self, file: File) -> None:
+        """Record a further pickle of a file that has its own entry."""
+        self.parts.append(file)
+        self.findings += (finding for finding in file.errors if finding.code == Code.UNDETERMINED)
 
     def refuse(self, limit: Finding) -> None:
         """Record that the rest of a file was not read, because of a limit."""

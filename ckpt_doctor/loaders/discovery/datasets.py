@@ -16,7 +16,7 @@ _HASH = re.compile("[0a-f]{12,}")
 _DATA_SUFFIXES = frozenset(
     {
         *("jpg", "jpeg", "JPEG", "JPG", "png", "webp", "gif", "bmp", "tif", "tiff", "dcm", "wav", "flac", "mp3", "ogg"),
-        *("opus", "mp4", "avi", "webm", "txt", "csv", "tsv", "xml", "html", "jsonl", "parquet", "arrow", "npy"),
+        *("opus", "mp4", "avi", "webm", "txt", "csv", "tsv", "xml", "html", "jsonl", "parquet", "arrow"),
     }
 )
 
@@ -32,8 +32,8 @@ _sorted: WeakKeyDictionary[Folder, _Sorted] = WeakKeyDictionary()
 def notable_names(folder: Folder) -> list[str]:
     """The names of the files that may be a checkpoint's.
 
-    That leaves out images, recordings, texts and tables, and any of very many files with one suffix, unless it is named
-    like a checkpoint.
+    That leaves out images, recordings, texts, tables and arrays, and any of very many files with one suffix, unless
+    it is named like a checkpoint.
     """
     return _sort(folder).notable
 
@@ -65,7 +65,7 @@ def _sort(folder: Folder) -> _Sorted:
             by_suffix[_suffix(name)].append(name)
         bulk = frozenset(suffix for suffix, alike in by_suffix.items() if len(alike) > _MOST_OF_ONE_SUFFIX)
         kept: set[str] = set()
-        for suffix in by_suffix.keys() - _DATA_SUFFIXES:
+        for suffix in by_suffix.keys() - _DATA_SUFFIXES - {"npy"}:
             alike = by_suffix[suffix]
             if suffix in bulk:
                 alike = [name for name in alike if _is_a_checkpoints(_HASH.sub("0", name.translate(_DIGITS_AS_ZEROS)))]

@@ -77,7 +77,8 @@ class FileCache:
         if signature is ZIP:
             return self._zip(reader)
         # The start of a pickle can be made to look like most other formats, and `pickle.load` would not mind.
-        if not PICKLE_PROTOCOL.match(head) and skim(source.peek, head) is Likeness.SURE:
+        is_like_safetensors = SAFETENSORS.match(head) or source.name.endswith(".safetensors")
+        if (is_like_safetensors or not PICKLE_PROTOCOL.match(head)) and skim(source.peek, head) is Likeness.SURE:
             file = load_pickled(reader)
             if file.pickles[0].globals or file.pickles[0].may_go_on:
                 return file
@@ -117,8 +118,11 @@ class FileCache:
 
 
 def _pickled_bytes(file: File) -> int:
-    """Roughly: pickles that follow one another tell where they end, and not how long they are."""
-    return max((pickle.end for pickle in file.pickles), default=0)
+    """Roughly: pickles that follow one another tell where they end, and not how long they are.
+
+    However short one is, it takes as long as some dozens of opcodes.
+    """
+    return max([64 * len(file.pickles), *(pickle.end for pickle in file.pickles)])
 
 
 def _impostor(name: str, head: bytes) -> tuple[str, str] | None:

@@ -76,6 +76,8 @@ class File:
     """Those that torch.load would put its storages on, such as `cuda:0`."""
     other_members: Set[int] | None = None
     """For a torch zip, the header offsets of the members that are no part of the checkpoint. None if unknown."""
+    end: int | None = None
+    """Where its loader stops reading, in a format that lets a second call go on from there."""
 
     @property
     def path(self) -> str:

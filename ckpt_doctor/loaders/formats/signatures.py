@@ -18,9 +18,10 @@ _TORCH_MEMBER = re.compile(
 _TAR = re.compile(rb".{257}ustar|.{100}[0-7 \0]{48}[0-7 ][0-7]{5}[0-7\0]", re.DOTALL)
 _TORCH_TAR = (b"sys_info", b"././@Pax")
 TORCH_TAR_MEMBERS = ("sys_info", "storages", "tensors", "pickle")
-HTML = re.compile(rb"(?:\xef\xbb\xbf)?\s*<[!?A-Za-z][\t\r\n -~]{8}")
+HTML = re.compile(rb"(?:\xef\xbb\xbf)?\s*<(?i:!doctype|!--|\?xml|html|head|body|meta|title|script|h1|a href|error)")
 _PATH_FILE_LINE = re.compile(rb"|#.*|[\w.:~@+-]*[/\\][\w ./\\:~@+-]*|\.+")
-IMPORT_LINE = re.compile(rb"^(?:\xef\xbb\xbf)?import[ \t]", re.MULTILINE)
+IMPORT_LINE = re.compile(rb"(?:\A|\A\xef\xbb\xbf|[\n-\r\x1c-\x1e\x85\xa8\xa9])import[ \t]")
+"""After any byte that can end a line for `str.splitlines`."""
 
 
 class Nature(Enum):
@@ -70,13 +71,13 @@ _SIGNATURES = (
     _stream(rb"\x1f\x8b\x08", "a gzip archive", Codec.GZIP),
     _stream(rb"BZh[1-9]", "a bzip2 archive", Codec.BZIP2),
     _stream(rb"\xfd7zXZ", "an xz archive", Codec.XZ),
-    _stream(rb"\x5d\0\0", "an lzma archive", Codec.LZMA),
+    _stream(rb"\x5d\0", "an lzma archive", Codec.LZMA),
     _stream(rb"\x78[\x01\x5e\x9c\xda]", "zlib data, as joblib writes with compress", Codec.ZLIB),
     _sealed(rb"7z\xbc\xaf\x27\x1c", "a 7z archive"),
     _sealed(rb"Rar!\x1a\x07", "a RAR archive"),
     _sealed(rb"\x28\xb5\x2f\xfd", "zstd data"),
     _sealed(rb"\x04\x22\x4d\x18", "LZ4 data"),
-    _sealed(rb"ZF0x[0-9a-f]", "a compressed file of joblib before 0.10"),
+    _sealed(rb"ZF[\s+_0-9A-Fa-fXx]{19}", "a compressed file of joblib before 0.10"),
     NPY,
     ELF,
     Signature(rb"GGUF", "a GGUF model", Nature.FOREIGN, "open it with llama.cpp or the gguf package"),

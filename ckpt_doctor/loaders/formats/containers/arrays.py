@@ -18,7 +18,7 @@ from ckpt_doctor.pickles.skimming import skim
 
 # Exactly what numpy writes for an array of numbers or text. It evaluates the header, so any other may mean objects.
 _PLAIN_HEADER = re.compile(
-    rb"\{'descr': '(?P<order>[<>|])(?P<code>[biufcSUMm][0-9]+(?:\[\w+\])?)', "
+    rb"\{'descr': '(?P<order>[<>|])(?P<code>[biufcSUMm](?P<size>[0-9]{1,18})(?:\[\w+\])?)', "
     rb"'fortran_order': (?P<fortran>True|False), 'shape': \((?P<shape>(?:[0-9]{1,18}L?(?:, ?|(?=\)))){0,32})\), \} *\n"
 )
 
@@ -30,9 +30,19 @@ def _header(head: bytes) -> tuple[re.Match[bytes] | None, int]:
     return _PLAIN_HEADER.fullmatch(head, start, stop) if stop <= len(head) else None, stop
 
 
-def is_plain_array(head: bytes) -> bool:
-    """Whether a file that starts so is an .npy file that holds no objects."""
-    return head.startswith(b"\x93NUMPY") and _header(head)[0] is not None
+def _shape(header: re.Match[bytes]) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(rb"[0-9]+", header["shape"])))
+
+
+def end_of_plain_array(head: bytes) -> int | None:
+    """Where the array ends, if a file that starts so is an .npy file that holds no objects."""
+    if not head.startswith(b"\x93NUMPY"):
+        return None
+    header, start = _header(head)
+    if header is None:
+        return None
+    item_size = int(header["size"]) * (4 if header["code"].startswith(b"U") else 1)
+    return start + prod(_shape(header)) * item_size
 
 
 def load_npy(source: Source, head: bytes) -> File:
@@ -41,9 +51,9 @@ def load_npy(source: Source, head: bytes) -> File:
     if header is None and skim(source.peek, source.peek(start, HEAD_SIZE), start):
         with Window(source.path, source, start, source.size - start).open() as reader:
             file = load_pickled(reader)
-        file.source = source
+        file.source, file.end = source, None if file.end is None else start + file.end
         return file
-    file = File(source, FileFormat.NUMPY)
+    file = File(source, FileFormat.NUMPY, end=end_of_plain_array(head))
     try:
         root = _tensor(source, head)
         file.get_root = lambda: root
@@ -74,7 +84,7 @@ def _tensor(source: Source, head: bytes, crc: int = 0) -> Value:
     dtype = NUMPY_CODES.get(header["code"].decode()) if header and signature_of(head) is NPY else None
     if header is None or dtype is None or start % dtype.size:
         return None
-    shape = tuple(map(int, re.findall(rb"[0-9]+", header["shape"])))
+    shape = _shape(header)
     source.require(start, prod(shape) * dtype.size)
     storage = Storage(source, 0, source.size, source.name, crc, big_endian=header["order"] == b">")
     strides = row_major(shape[::-1])[::-1] if header["fortran"] == b"True" else row_major(shape)

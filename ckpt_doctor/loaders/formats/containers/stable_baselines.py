@@ -15,6 +15,11 @@ def may_be_settings(name: str, head: bytes) -> bool:
     return name == "data" and head.lstrip()[:1] in (b"{", b"")
 
 
+def starts_like_settings(name: str, head: bytes) -> bool:
+    """Whether it has a pickle at once, as those that stable-baselines3 writes do."""
+    return may_be_settings(name, head) and _SERIALIZED.encode() in head
+
+
 def pickles_in(settings: Source) -> list[Source]:
     """Each pickle that loading the agent would run, under the path `data/KEY`."""
     try:

@@ -20,7 +20,7 @@ from ckpt_doctor.pickles.stream import PickleStream
 MAGIC = 0x1950A86A20F9469CFC6C
 _PROTOCOL_VERSION = 1001
 _COUNT_SIZE = 8
-_MOST_PLAIN_PICKLES = 1000
+_MOST_PLAIN_PICKLES = 100_000
 
 
 def load_pickled(reader: Reader, *, is_nested: bool = False) -> File:
@@ -90,8 +90,9 @@ def _read_plain(file: File, stream: PickleStream, is_nested: bool) -> None:
     first = _whole(file.pickles[0])
     # A second `pickle.load` on the same file would run what follows.
     while stream.position < stream.stop and not file.pickles[-1].fault:
-        following = stream.next()
+        start, following = stream.position, stream.next()
         if following.fault and not following.calls:
+            file.end = start
             break
         file.pickles.append(following)
         if len(file.pickles) > _MOST_PLAIN_PICKLES:
@@ -130,6 +131,7 @@ def _read_legacy(file: File, reader: Reader, stream: PickleStream, is_nested: bo
         position += _COUNT_SIZE + length
         lost = min(length, max(0, position - size))
         storages[key] = Storage(file.source, position - length, length, f"storage {key}", lost=lost, key=key)
+    file.end = position
     if position > size:
         message = f"the file has {size:,} bytes, but its pickle describes {position:,}"
         help = Help("copy it again, or see what survives", command("repair", file.path))

@@ -133,6 +133,11 @@ class _Archive:
         if any(name.partition("/")[2] == "archive_format" for name in names):
             self.file.format = FileFormat.TORCH_EXPORT
             return refusal(Code.NOT_A_CHECKPOINT, self._path, "an archive of torch.export", "give it a file of its own")
+        if any(name.partition("/")[2] == ".data/extern_modules" for name in names):
+            self.file.format = FileFormat.UNKNOWN
+            message = "an archive of torch.package, whose Python source runs when it is loaded"
+            help = "if you trust its source, open it with torch.package.PackageImporter"
+            return refusal(Code.NOT_A_CHECKPOINT, self._path, message, help)
         if any(name.partition("/")[2] in ("version", ".data/version") for name in names):
             message = "the zip has no data.pkl: torch.save failed while pickling, and wrote no tensor"
             return refusal(Code.CORRUPT, self._path, message, "use an earlier checkpoint")
