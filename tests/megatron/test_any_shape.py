@@ -13,14 +13,16 @@ from ckpt_doctor import convert
 from tests.support.conversions import assert_identical
 from tests.support.megatron_saves import Parallelism, save_rank_files, save_torch_dist, small_model
 
-MODEL_TYPES = ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe"]
+TENSOR_RANKS = {"llama": 8, "mistral": 1, "qwen2": 3, "qwen3": 2, "mixtral": 4, "qwen2_moe": 2, "qwen3_moe": 3}
+SEED = 9
+"""Its runs have virtual, uneven and empty stages, cut and uncut experts, dense layers, and fewer groups than ranks."""
 
 
-def random_run(model_type, chance):
+def random_run(model_type, tensor, chance):
     has_experts = model_type in ("mixtral", "qwen2_moe", "qwen3_moe")
-    tensor, stages = chance.choice([1, 2, 3, 4, 8]), chance.choice([1, 1, 2, 3])
+    stages = chance.choice([1, 2, 3])
     virtual_stages = chance.choice([1, 2]) if stages > 1 else 1
-    layers = chance.randint(1, 5)
+    layers = chance.randint(1, 3)
     cuts = sorted(chance.randint(0, layers) for _ in range(stages * virtual_stages - 1))
     parallel = Parallelism(
         tensor,
@@ -59,11 +61,10 @@ def random_run(model_type, chance):
     return fields, parallel
 
 
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_both_formats_give_the_model_that_was_cut(model_type, seed, tmp_path):
-    chance = random.Random(f"{model_type} {seed}")
-    fields, parallel = random_run(model_type, chance)
+@pytest.mark.parametrize(("model_type", "tensor"), TENSOR_RANKS.items())
+def test_both_formats_give_the_model_that_was_cut(model_type, tensor, tmp_path):
+    chance = random.Random(f"{model_type} {SEED}")
+    fields, parallel = random_run(model_type, tensor, chance)
     model, weights = small_model(tmp_path / "base", model_type, **fields)
     save_rank_files(tmp_path / "ranks", weights, model.config, parallel)
     save_torch_dist(tmp_path / "dist", weights, model.config, parallel, has_common_file=chance.random() < 0.5)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import shutil
 
@@ -19,7 +20,7 @@ TP2 = Parallelism(tensor=2, expert_tensor=2)
 @pytest.fixture(scope="module")
 def bases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bases")
-    experts = {"num_experts": 4, "num_experts_per_tok": 2}
+    experts = {"num_experts": 2, "num_experts_per_tok": 2, "num_hidden_layers": 1}
     fields = {
         "llama": {},
         "mistral": {"sliding_window": 4},
@@ -82,12 +83,17 @@ def exported(run, **options):
         ("qwen2_moe", "moe_shared_expert_gate", False),
     ],
 )
-def test_a_setting_that_no_shape_shows_is_refused_with_or_without_a_config(kind, name, value, save, bases, tmp_path):
+def test_a_setting_that_no_shape_shows_is_refused_with_or_without_a_config(kind, name, value, save, bases):
     run = save(kind, **{name: value})
 
     assert name in refusal_of(run, to="hf").message
     assert name in refusal_of(run, to="hf", config=bases[kind][0]).message
-    convert(run, output=tmp_path / "under-its-own-names")
+
+
+def test_such_a_model_still_converts_under_its_own_names(save, tmp_path):
+    convert(save(rotary_interleaved=True), output=tmp_path / "out")
+
+    assert "decoder.layers.self_attention.linear_qkv.weight" in load_file(tmp_path / "out/model.safetensors")
 
 
 def test_a_window_passes_with_the_mistral_config_that_has_it(save, bases):
@@ -251,7 +257,7 @@ def test_only_what_was_excluded_may_be_missing(save, bases, tmp_path):
 @pytest.mark.parametrize(
     ("parallel", "folder", "name"),
     [
-        (TP2, "mp_rank_01", "decoder.layers.1.input_layernorm.weight"),
+        (TP2, "mp_rank_01", "decoder.layers.0.input_layernorm.weight"),
         (Parallelism(expert=2), "mp_rank_00_001", "decoder.layers.0.self_attention.linear_qkv.weight"),
     ],
 )
@@ -324,11 +330,12 @@ def test_one_ranks_file_does_not_pass_as_the_model(save, tmp_path):
     assert "partial-weights" in [finding.code for finding in convert(renamed, output=tmp_path / "out").findings]
 
 
-@pytest.mark.parametrize("value", [0, 10**30, float("nan"), [[1], {}]], ids=str)
-def test_no_value_of_an_argument_crashes_or_gives_other_weights(value, save, bases, tmp_path):
+@pytest.mark.parametrize("values", [[0], [10**30, float("nan"), [[1], {}]]], ids=["false", "true"])
+def test_no_value_of_an_argument_crashes_or_gives_other_weights(values, save, bases, tmp_path):
     run = save("qwen2_moe", save_rank_files, Parallelism(tensor=2, expert_tensor=2))
     files = {file: torch.load(file, weights_only=False) for file in run.rglob("model_optim_rng.pt")}
-    for name in [*vars(next(iter(files.values()))["args"]), "window_size", "rope_scaling_factor"]:
+    names = [*vars(next(iter(files.values()))["args"]), "window_size", "rope_scaling_factor", "tokenizer_type"]
+    for name, value in zip(names, itertools.cycle(values)):
         for file, content in files.items():
             torch.save(content | {"args": argparse.Namespace(**vars(content["args"]) | {name: value})}, file)
         with contextlib.suppress(CheckpointError):

@@ -7,15 +7,20 @@ import shutil
 
 import pytest
 import torch
+from click.testing import CliRunner
 from torch.distributed.checkpoint import FileSystemReader
 
 from ckpt_doctor import convert, latest, scan
+from ckpt_doctor.cli.main import main
 from tests.support.cases import FIXTURES
 from tests.support.conversions import refusal_of
-from tests.support.program import doctor
 
 TRACKER, LATEST_PROGRESS = "latest_checkpointed_iteration.txt", "latest_train_state.pt"
 DIST, RANKS = "torch_dist-mixtral-ep2-distributed-adam", "torch-llama-pp2-dp2-distributed-adam"
+
+
+def scanned(run):
+    return CliRunner().invoke(main, ["scan", str(run)]).stdout
 
 
 def run_of(case, folder):
@@ -72,7 +77,7 @@ def test_a_scan_tells_how_to_load_the_last_good_iteration(tmp_path):
     run = run_of(DIST, tmp_path)
     (run / "iter_0000030").mkdir()
 
-    assert "--load run --ckpt-step 20" in doctor("scan", "run", cwd=tmp_path).stdout
+    assert f"--load {run} --ckpt-step 20" in scanned(run)
 
 
 @pytest.mark.parametrize(
@@ -167,4 +172,4 @@ def test_nan_in_the_padding_of_a_bucket_is_no_divergence(tmp_path):
 
 @pytest.mark.parametrize(("case", "target"), [(DIST, "hf"), (RANKS, "hf"), ("mcore-qwen3-pp2-no-args", "safetensors")])
 def test_a_scan_offers_the_export_that_works(case, target):
-    assert f"convert input --to {target}" in doctor("scan", "input", cwd=FIXTURES / "megatron" / case).stdout
+    assert f"/input --to {target}" in scanned(FIXTURES / "megatron" / case / "input")

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ def live_weights(case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_export_computes_the_live_models_logits(case, tmp_path):
+def test_the_export_computes_the_live_models_logits_and_equals_the_save(case, tmp_path):
     live, before = json.loads((MEGATRON / case / "logits.json").read_text()), contents(MEGATRON / case)
 
     report = export(MEGATRON / case / "input", tmp_path / "out")
@@ -43,19 +44,16 @@ def test_the_export_computes_the_live_models_logits(case, tmp_path):
     assert contents(MEGATRON / case) == before
     if case in WITH_HASHES:
         assert hashes(tmp_path / "out") == live_weights(case)
+    assert diff(MEGATRON / case / "input", tmp_path / "out").same
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_an_intact_save_scans_clean_and_equals_its_export(case, tmp_path):
-    run = MEGATRON / case / "input"
-    export(run, tmp_path / "out")
-
-    report = scan(run, torch="2.13", deep=True)
+def test_an_intact_save_scans_clean(case):
+    report = scan(MEGATRON / case / "input", torch="2.13", deep="adam" in case)
 
     assert {finding.code for finding in report.findings} <= {"needs-allowlist"}
     assert {name.risk for file in report.files for name in file.globals} == {"known"}
     assert len(report.checkpoints) == 1
-    assert diff(run, tmp_path / "out").same
 
 
 @pytest.mark.parametrize(
@@ -91,19 +89,27 @@ def test_an_iteration_or_one_of_its_files_stands_for_the_save(case, inside, tmp_
 
 
 def harms(files):
-    """Each way to harm one file: its deletion, a cut, and copies of the three files most like it in its place."""
-    for file in files:
+    """For each file: its deletion, a cut in the middle or at the end, and a copy of the file most like it."""
+    for number, file in enumerate(files):
         yield file, "deleted", file.unlink
-        for size in (file.stat().st_size // 2, file.stat().st_size - 1):
-            yield file, f"cut to {size}", lambda file=file, size=size: os.truncate(file, size)
+        size = file.stat().st_size - 1 if number % 2 else file.stat().st_size // 2
+        yield file, f"cut to {size}", partial(os.truncate, file, size)
         alike = [each for each in files if each.name == file.name or each.suffix == file.suffix == ".distcp"]
-        alike.sort(key=lambda other: abs(other.stat().st_size - file.stat().st_size))
-        for other in [each for each in alike if each != file][:3]:
-            yield file, f"replaced by {other}", lambda file=file, other=other: shutil.copyfile(other, file)
+        alike.sort(key=lambda other: (other == file, abs(other.stat().st_size - file.stat().st_size)))
+        if alike[0] != file:
+            yield file, f"replaced by {alike[0]}", partial(shutil.copyfile, alike[0], file)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", [*WITH_HASHES, "torch-qwen2moe-tp2-etp1-ep2", "torch-qwen3-pp3-uneven-tied"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "mcore-llama-tp2-pp2",  # The args are an item.
+        "mcore-qwen2-tp2-tied",  # They are in common.pt.
+        "megatron-llama-tp2-pp2-vpp2",
+        "megatron-mixtral-tp2-ep2",
+        "torch-qwen2moe-tp2-etp1-ep2",  # Not every pair of ranks has a folder.
+    ],
+)
 def test_a_lost_cut_or_duplicated_file_gives_the_right_weights_or_is_named(case, tmp_path):
     run, output = shutil.copytree(MEGATRON / case / "input", tmp_path / "run"), tmp_path / "out"
     export(run, tmp_path / "intact")

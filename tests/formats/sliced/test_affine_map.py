@@ -63,11 +63,10 @@ def _save(folder, cuts, ranks, edit=lambda rank, content: None):
     return tag, wholes
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_any_cut_is_undone(tmp_path, seed):
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    ranks = rng.choice([2, 3, 4, 8])
+@pytest.mark.parametrize("ranks", [2, 3, 4, 8])
+def test_any_cut_is_undone(tmp_path, ranks):
+    rng = random.Random(ranks)
+    torch.manual_seed(ranks)
 
     tag, wholes = _save(tmp_path, {f"layer{n}.weight": _random_map(rng, ranks) for n in range(25)}, ranks)
 

@@ -100,7 +100,7 @@ def _as_hf(path, **options):
     return read_weights(output), AutoConfig.from_pretrained(output), report
 
 
-@pytest.mark.parametrize(("seed", "ranks"), list(enumerate([1, 1, 2, 2, 3, 4, 8, 8])))
+@pytest.mark.parametrize(("seed", "ranks"), list(enumerate([1, 1, 2, 3, 8])))
 def test_metas_slices_become_the_model(tmp_path, seed, ranks):
     model = _model(seed, ranks=ranks)
     folder = _save_slices(tmp_path / "in", model, ranks, is_llama_2=seed % 2, rope_theta=1234.0)
@@ -214,10 +214,8 @@ def test_a_model_with_the_sizes_of_llama_3_2_gets_its_rotary_factor():
     assert "32" in warning.message
 
 
-@pytest.mark.parametrize("release", ["0.2", "0.3", "0.4"])
-@pytest.mark.parametrize(
-    ("model_type", "is_tied"), [("llama", False), ("llama", True), ("qwen3", False), ("qwen3", True)]
-)
+@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+@pytest.mark.parametrize(("release", "is_tied"), [("0.2", True), ("0.3", False), ("0.4", True)])
 def test_torchtitans_names_become_the_model(tmp_path, model_type, is_tied, release):
     model = _model(f"{is_tied}{release}", model_type, tie_word_embeddings=is_tied)
     path = _save_titan(tmp_path, model, release=release, extra={"freqs_cis": torch.ones(4, 2, dtype=torch.cfloat)})

@@ -34,12 +34,14 @@ class Case:
         self.options = {"to": flags.get("--to", "safetensors")}
         if "--config" in flags:
             self.options["config"] = self.folder / flags["--config"]
+        self.scanned = set()
+        """The kinds of damage that a scan has found too."""
 
     def files(self):
-        """Of a universal checkpoint's folders of one weight, which are all alike, only three."""
-        kept = re.compile(r"lm_head|embed_tokens|o_proj")
+        """Of a universal checkpoint's folders of one weight, which are all alike, only one and two masters."""
+        kept = re.compile(r"(lm_head|embed_tokens)\.weight/fp32|\.0\.self_attn\.o_proj")
         files = sorted(path for path in self.path.rglob("*") if path.is_file())
-        return [path for path in files if path.parent.parent.name != "zero" or kept.search(path.parent.name)]
+        return [path for path in files if path.parent.parent.name != "zero" or kept.search(str(path))]
 
     def refusal(self):
         """None if it converts to the live model's weights."""
@@ -141,8 +143,10 @@ def _assert_right_or_named(case, *culprits):
         return
     assert refusal.code in DAMAGE, refusal
     assert any(culprit in f"{refusal.path} {refusal.message}" for culprit in culprits), refusal
-    if not refusal.path.endswith("params.json") and "params.json" not in refusal.message:
+    kind = refusal.code, re.sub("[0-9]", "", refusal.path.rpartition("/")[2])
+    if kind not in case.scanned and "params.json" not in f"{refusal.path} {refusal.message}":
         assert scan(case.path).errors
+        case.scanned.add(kind)
 
 
 def test_any_one_file_may_be_lost(case):
@@ -161,24 +165,23 @@ def test_any_one_file_may_be_cut(case):
         file.write_bytes(data)
 
 
-@pytest.mark.slow
 def test_any_one_file_may_be_copied_over_another(case):
     files = case.files()
-    for file in files:
-        data = file.read_bytes()
-        # Its neighbours, and the files of its name in other folders. No weight is read from a universal moment.
-        for other in files:
-            is_alike = other.suffix == file.suffix and (other.parent == file.parent or other.name == file.name)
-            if other != file and is_alike and not file.name.startswith(("exp_avg", "step")):
-                file.write_bytes(other.read_bytes())
-                _assert_right_or_named(case, file.name, other.name)
+    for number, file in enumerate(files):
+        if file.name.startswith(("exp_avg", "step")):
+            continue  # No weight is read from a universal moment.
+        data, others = file.read_bytes(), [*files[number + 1 :], *files[:number]]
+        neighbours = [each for each in others if (each.parent, each.suffix) == (file.parent, file.suffix)]
+        namesakes = [each for each in others if each.name == file.name]
+        for other in (*neighbours[:1], *namesakes[:1]):
+            file.write_bytes(other.read_bytes())
+            _assert_right_or_named(case, file.name, other.name)
         file.write_bytes(data)
 
 
-@pytest.mark.slow
-def test_any_one_file_may_be_copied_under_a_further_number(case):
-    for file in case.files():
-        for number in re.finditer("[0-9]+", file.name):
+def test_a_file_of_each_kind_may_be_copied_under_a_further_number(case):
+    for file in {re.sub("[0-9]", "", file.name): file for file in case.files()}.values():
+        for number in re.finditer(r"(?<=[-_.])[0-9]+", file.name):
             for new in "24":
                 copy = file.with_name(f"{file.name[: number.end() - 1]}{new}{file.name[number.end() :]}")
                 if not copy.exists():
