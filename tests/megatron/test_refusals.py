@@ -169,6 +169,7 @@ def test_without_args_a_config_is_held_against_the_shapes(changes, named, save, 
     torch.save({}, run / ITERATION / "common.pt")
 
     assert "--config" in refusal_of(run, to="hf").help
+    assert "--config" in convert(run, dry_run=True).findings[0].help
     assert named in refusal_of(run, to="hf", config=config_with(bases["llama"][0], tmp_path, **changes)).message
 
 
@@ -269,6 +270,13 @@ def test_replicas_that_differ_are_named(parallel, folder, name, save):
 
     assert (finding.code, name in finding.message) == ("mixed-shards", True)
     assert finding in scan(run).errors
+
+
+def test_rank_files_that_overwrote_each_others_experts_are_not_sent_back_to_megatron(save):
+    finding = refusal_of(save("mixtral", save_rank_files, Parallelism(expert_tensor=2)))
+
+    assert "overwrote" in finding.message
+    assert "--ckpt-convert" not in finding.help
 
 
 def test_a_tied_head_must_equal_the_embedding(save):

@@ -64,7 +64,7 @@ def export_weights(
         if saved.config is not None and saved.config != description.config:
             export.description = description.with_config(saved.config, checkpoint.path)
     elif family := family_of(selected.tensors, description.config):
-        export.findings.append(_foreign_names(family, checkpoint.path, options))
+        export.findings.append(_foreign_names(family, checkpoint, description, options))
         export.is_foreign = True
     elif options.to == "safetensors" and adapter is None:
         export.findings += check_live_names(description, selected.tensors, checkpoint.path, options)
@@ -80,13 +80,17 @@ def dense(tensors: Mapping[str, AnyTensor]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
 
 
-def _foreign_names(family: Family, path: str, options: ConvertOptions) -> Finding:
+def _foreign_names(
+    family: Family, checkpoint: Checkpoint, description: Description, options: ConvertOptions
+) -> Finding:
     message = f"the tensors keep {family.title}'s names and fusions, so from_pretrained cannot open the output"
     help = Help("for a Hugging Face model, give --to hf")
-    if len(options.paths) == 1 and options.takes_everything:  # Otherwise our command would lack the other flags.
+    if description.config is None and not checkpoint.settings:
+        help = Help("for a Hugging Face model, give --to hf, and --config with the base model's folder")
+    elif len(options.paths) == 1 and options.takes_everything:  # Otherwise our command would lack the other flags.
         config = () if options.config is None else ("--config", options.config)
-        help = Help("write a Hugging Face model", command("convert", path, "--to", "hf", *config))
-    return warning(Code.LIVE_NAMES, path, message, help)
+        help = Help("write a Hugging Face model", command("convert", checkpoint.path, "--to", "hf", *config))
+    return warning(Code.LIVE_NAMES, checkpoint.path, message, help)
 
 
 def _check(

@@ -75,7 +75,7 @@ def config_from_args(args: Args, rows: int | None, path: str) -> Described:
         f"made config.json from Megatron's args, as a {model_type} model. They have no token ids: --config adds them"
     ]
     if vocabulary is None:
-        remarks.append("the args do not give the tokenizer's size, so the embedding keeps any rows of padding")
+        remarks.append("the args do not give the tokenizer's size, so any padding is kept: --config cuts it off")
     return Described(config, remarks, _check_factor(args, path))
 
 

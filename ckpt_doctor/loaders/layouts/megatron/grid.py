@@ -58,6 +58,12 @@ class Grid:
             size_of(args, "expert_model_parallel_size") or 1,
             size_of(args, "expert_tensor_parallel_size") or tensor,
         )
+        if grid.expert_tensor > tensor and args.get("num_experts"):
+            message = (
+                f"its experts were cut into {grid.expert_tensor} slices, but Megatron names a file by its tensor rank, "
+                f"of which there were {tensor}. So ranks overwrote each other's files, and the other slices are lost"
+            )
+            raise refusal(Code.UNSUPPORTED_LAYOUT, path, message, "have the run save with --ckpt-format torch_dist")
         unknown = [name for name in _OTHER_CUTS if args.get(name)]
         unknown += [name for name in _WEIGHT_SHARDS if (size_of(args, name) or 1) > 1]
         if tensor % grid.expert_tensor and args.get("num_experts"):
