@@ -223,6 +223,24 @@ def test_a_config_that_drops_more_than_padding_is_a_warning(size, argument, is_w
     assert ["may be tokens" in finding.message for finding in report.findings] == [True] * is_warned
 
 
+def test_without_args_a_config_from_before_the_vocabulary_grew_is_a_warning(bases, tmp_path):
+    model, weights = small_model(tmp_path / "grown", "llama", vocab_size=3000)
+    run = save_torch_dist(tmp_path / "run", weights, model.config, TP2)
+    torch.save({}, run / ITERATION / "common.pt")
+
+    report = convert(run, to="hf", config=bases["llama"][0], output=tmp_path / "out")
+
+    assert ["may be tokens" in finding.message for finding in report.findings] == [True]
+
+
+def test_a_config_with_code_of_its_own_keeps_megatrons_names_with_a_warning(save, bases, tmp_path):
+    config = config_with(bases["llama"][0], tmp_path, model_type="own", auto_map={"AutoModel": "own.Model"})
+
+    report = convert(save(), to="hf", config=config, output=tmp_path / "out")
+
+    assert [finding.code for finding in report.findings] == ["live-names"]
+
+
 def test_a_config_with_spare_rows_is_told_the_size_that_works(save, bases, tmp_path):
     run, base = save(vocab_size=32, tokenizer_type="HuggingFaceTokenizer"), bases["llama"][0]
 

@@ -80,8 +80,9 @@ def require_agreement(config: Config, params: Params, path: str) -> None:
     rotary = config.get("rope_parameters") or config.get("rope_scaling")
     rotary = rotary if isinstance(rotary, dict) else {}
     given["rope_theta"] = rotary.get("rope_theta", given["rope_theta"])
-    recorded = {"model_type": "llama", **_fields(params, path), "scaled rotary": bool(params.get("use_scaled_rope"))}
-    given["scaled rotary"] = rotary.get("rope_type", rotary.get("type")) == "llama3"
+    given["rope_type"] = rotary.get("rope_type", rotary.get("type", "default"))
+    rope_type = "llama3" if params.get("use_scaled_rope") else "default"
+    recorded = {"model_type": "llama", **_fields(params, path), "rope_type": rope_type}
     for field, value in recorded.items():
         if given.get(field) != value:
             message = f"the config's {field} is {str(given.get(field))[:80]}, but params.json makes it {value}"

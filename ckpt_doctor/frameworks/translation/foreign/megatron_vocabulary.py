@@ -8,6 +8,8 @@ _SIZED_BY_THE_ARGUMENT = (None, "NullTokenizer", "TikTokenizer")
 """Any other tokenizer has a size of its own. Megatron pads that, whatever --vocab-size says."""
 _IN_NEWER_RELEASES = "null_tokenizer_pad_id"
 """Before this argument came, the NullTokenizer could put its end-of-document token behind --vocab-size."""
+_MOST_USUAL_PADDING = 128 * 16
+"""Megatron's default multiple, on 16 tensor ranks."""
 
 
 def recorded_tokens(args: Args) -> int | None:
@@ -32,8 +34,8 @@ def check_vocabulary(size: int, rows: int, args: Args, path: str) -> list[Findin
     if recorded_tokens(args) is not None or _may_be_padding(size, rows, args):
         return []
     message = (
-        f"the config's vocab_size leaves out {rows - size:,} of the embedding's {rows:,} rows. By the args not all "
-        "of those are padding, so some may be tokens that the run added"
+        f"the config's vocab_size leaves out {rows - size:,} of the embedding's {rows:,} rows. That is more than "
+        "the run's padding seems to be, so some may be tokens that it added"
     )
     help = f'to keep them, set "vocab_size" in a copy of the config to the length of the run\'s tokenizer, or to {rows}'
     return [warning(Code.MODEL_MISMATCH, path, message, help)]
@@ -43,4 +45,5 @@ def _may_be_padding(size: int, rows: int, args: Args) -> bool:
     if size < (size_of(args, "vocab_size") or 0) <= rows:
         return False
     multiple = size_of(args, "make_vocab_size_divisible_by")
-    return multiple is None or rows - size < multiple * (size_of(args, "tensor_model_parallel_size") or 1)
+    most = multiple * (size_of(args, "tensor_model_parallel_size") or 1) if multiple else _MOST_USUAL_PADDING
+    return rows - size < most

@@ -78,6 +78,9 @@ def _plan(checkpoint: Checkpoint, config: Config | None) -> Translation:
             f"is known only for {listed(_ROTARY_ORDER)}"
         )
         raise refusal(Code.UNSUPPORTED_LAYOUT, path, message, "--to safetensors writes the tensors as they are")
+    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+        message = f"the config's hidden_act is {str(config['hidden_act'])[:80]}, but the models of these names use silu"
+        raise refusal(Code.MODEL_MISMATCH, path, message, OWN_CONFIG)
     if params is not None:
         require_agreement(config, params, path)
     passes = (_UNFUSE, _ROTARY_ORDER[model_type], _RENAME)
