@@ -18,7 +18,7 @@ def read_small(source: Source) -> bytes:
 
 def read_json_object(source: Source, code: Code, help: str) -> dict[str, Any]:
     """Raises `CheckpointError` with `code` and `help` if the file holds anything else."""
-    content: dict[str, Any] = _parsed(read_small(source), source.path, dict, code, help)
+    content: dict[str, Any] = parse_json(read_small(source), source.path, dict, code, help)
     return content
 
 
@@ -33,13 +33,17 @@ def read_strict_json(source: Source, kind: type, code: Code, help: str) -> Any:
     if data.startswith(b"version https://git-lfs"):
         message = "a Git LFS pointer, not the file that it stands for"
         raise refusal(code, source.path, message, Help("fetch it", "git lfs pull"))
+    require_plain_utf8(data, source.path, code, "save it as UTF-8 without a byte order mark")
+    return parse_json(data, source.path, kind, code, help)
+
+
+def require_plain_utf8(data: bytes, path: str, code: Code, help: str) -> None:
     if json.detect_encoding(data) != "utf-8" and data.strip(b"\0"):
         message = "it is UTF-16 or starts with a byte order mark, on which the library's JSON reader fails"
-        raise refusal(code, source.path, message, "save it as UTF-8 without a byte order mark")
-    return _parsed(data, source.path, kind, code, help)
+        raise refusal(code, path, message, help)
 
 
-def _parsed(data: bytes, path: str, kind: type, code: Code, help: str) -> Any:
+def parse_json(data: bytes, path: str, kind: type, code: Code, help: str) -> Any:
     try:
         content = json.loads(data)
     except RecursionError:

@@ -12,7 +12,7 @@ from ckpt_doctor.loaders.discovery.index_name import index_name_for
 from ckpt_doctor.loaders.discovery.survey import Candidate
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, FileFormat
-from ckpt_doctor.loaders.formats.json_files import read_json_object
+from ckpt_doctor.loaders.formats.json_files import parse_json, read_small, require_plain_utf8
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
 from ckpt_doctor.loaders.layouts.flattening import flatten
 from ckpt_doctor.loaders.layouts.hollow import check_hollow
@@ -28,11 +28,13 @@ def load_index(source: Source) -> File:
     file = File(source, FileFormat.SHARD_INDEX)
     help = _rebuild(source.path.rpartition("/")[0] or ".")
     try:
-        content = read_json_object(source, Code.BAD_INDEX, help)
+        data = read_small(source)
+        content = parse_json(data, source.path, dict, Code.BAD_INDEX, help)
         weight_map = content.get("weight_map")
         if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
             raise refusal(Code.BAD_INDEX, source.path, "it has no weight_map from tensor names to file names", help)
         file.get_root = lambda: weight_map
+        require_plain_utf8(data, source.path, Code.BAD_INDEX, help)
         if not isinstance(content.get("metadata"), dict):
             raise refusal(Code.BAD_INDEX, source.path, "it has no metadata, on which from_pretrained fails", help)
     except CheckpointError as failure:

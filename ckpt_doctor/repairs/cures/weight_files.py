@@ -15,6 +15,7 @@ from ckpt_doctor.loaders.discovery.index_name import index_name_for
 from ckpt_doctor.loaders.discovery.survey import Candidate
 from ckpt_doctor.loaders.formats.file import File
 from ckpt_doctor.loaders.formats.json_files import read_json_object
+from ckpt_doctor.loaders.layouts.hub_shards import load_index
 from ckpt_doctor.repairs.cure import Cure, RepairJob
 from ckpt_doctor.repairs.reading import ignoring_damage, require_read
 
@@ -78,7 +79,7 @@ def cure_index(job: RepairJob, candidate: Candidate, name: str) -> Cure | None:
         return None
     shards = {file: {key: t for key, t in shard.items() if t.is_whole} for file, shard in described.items()}
     true_map = {key: file for file, shard in shards.items() for key in shard}
-    is_right_already = true_map == old_map and isinstance(old.get("metadata"), dict)
+    is_right_already = bool(old) and true_map == old_map and not load_index(candidate.sources[name]).errors
     if is_right_already or not all(shards.values()):
         return None
     action = f"rebuild it from the {counted(len(shards), 'shard')}, which hold {counted(len(true_map), 'tensor')}"
