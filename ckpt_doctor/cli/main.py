@@ -20,6 +20,7 @@ COMMANDS = ("scan", "allowlist", "convert", "reshard", "repair", "latest", "show
 atexit.register(gc.freeze)  # Python's last search for cycles takes a tenth of a short run.
 # We have threads of our own, and numpy's thread for each core of a login node can exceed its limits.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class _Program(click.Group):
@@ -37,6 +38,9 @@ class _Program(click.Group):
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
+        # A large checkpoint is millions of objects that live to the end, and the collector would keep visiting them.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
         try:
             return super().invoke(ctx)
         except CheckpointError as failure:

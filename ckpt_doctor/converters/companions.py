@@ -36,10 +36,12 @@ def companions_of(
     if destination.is_file:
         return [], []
     sources = (description or describe(model_folders)).files
+    has_config = any(name.rpartition("/")[2] == CONFIG for name in sources)
+    dtype = main_dtype(tensors) if has_config else None
     if lies_in(destination, model_folders):
         absent = {name: source for name, source in sources.items() if not os.path.lexists(destination.path / name)}
-        return copies_of(absent, main_dtype(tensors))
-    outputs, findings = copies_of(sources, main_dtype(tensors))
+        return copies_of(absent, dtype)
+    outputs, findings = copies_of(sources, dtype)
     for folder in model_folders:
         if TRAINER_STATE in folder.files or TRAINING_ARGS in folder.files:
             written, problems = trainer_files(folder, files)

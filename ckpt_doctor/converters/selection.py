@@ -50,6 +50,9 @@ def select(
     if selection.trainable_only and checkpoint.trainable is None:
         message = "it does not record which weights were trainable"
         raise refusal(Code.NO_WEIGHTS, checkpoint.path, message, "name them with --include GLOB")
+    if adapter is None and selection == Selection() and checkpoint.weights:  # With many tensors, this saves seconds.
+        hints = _wrapper_hint(list(checkpoint.weights)) if hints_at_wrappers else []
+        return Selected(dict(checkpoint.weights), remarks=hints)
     weights, saved_names = dict(checkpoint.weights), {name: name for name in checkpoint.weights}
     if adapter:
         if not selection.trainable_only:
@@ -150,8 +153,7 @@ def require_data(selected: Selected, path: str) -> None:
 
 def require_fit(selected: Selected, path: str) -> None:
     """Refuse by name whatever safetensors cannot hold as it is."""
-    reasons = {name: why_unfit(name, tensor) for name, tensor in selected.tensors.items()}
-    unfit = [f"{name} ({reason})" for name, reason in reasons.items() if reason]
+    unfit = [f"{name} ({reason})" for name, tensor in selected.tensors.items() if (reason := why_unfit(name, tensor))]
     if unfit:
         cure = command("convert", path, "--to", "torch")
         help = Help("leave them out with --exclude, or keep them in a torch file", cure)

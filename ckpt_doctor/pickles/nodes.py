@@ -25,6 +25,10 @@ class Global:
         return f"{self.module}.{self.name}"
 
 
+PLAIN_TENSOR = Global("torch._utils", "_rebuild_tensor_v2")
+PLAIN_HOOKS = Global("collections", "OrderedDict")
+
+
 class Python2Text(str):
     """A Python 2 byte string that is valid UTF-8. One that is not becomes bytes."""
 
@@ -81,6 +85,25 @@ class PersistentId:
         self.value = value
 
 
+class LikeTensor:
+    """A dict's value that is made as the plain tensor `model` was, but from another storage. See `like_tensors.py`."""
+
+    __slots__ = ("key", "model")
+
+    def __init__(self, model: Call, key: str) -> None:
+        self.model, self.key = model, key
+
+    @property
+    def storage_id(self) -> PersistentId:
+        word, storage_class, _, device, length = self.model.args[0].value
+        return PersistentId((word, storage_class, self.key, device, length))
+
+    def as_call(self) -> Call:
+        """The ordinary nodes that it stands for."""
+        _, *view, hooks = self.model.args
+        return Call("REDUCE", self.model.callee, (self.storage_id, *view, Call("REDUCE", hooks.callee, ())))
+
+
 class Tampering(NamedTuple):
     """A BUILD, SETITEM, APPEND or ADDITEMS on something that no pickler fills that way, such as a class."""
 
@@ -101,6 +124,8 @@ class Pickle:
     globals: dict[tuple[str, str], Global] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     persistent_ids: list[PersistentId] = field(default_factory=list)
+    like_tensors: list[LikeTensor] = field(default_factory=list)
+    """Their calls and persistent ids are not among the others."""
     tamperings: list[Tampering] = field(default_factory=list)
     has_binary_python2_text: bool = False
     fault: Finding | None = None

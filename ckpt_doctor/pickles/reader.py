@@ -65,6 +65,7 @@ class Machine:
         "data",
         "deepest",
         "earned_opcodes",
+        "is_memo_irregular",
         "marked",
         "memo",
         "nodes_left",
@@ -79,6 +80,8 @@ class Machine:
         self.stack: list[Node] = []
         self.marked: list[list[Node]] = []
         self.memo: list[Node] | _SparseMemo = []
+        self.is_memo_irregular = False
+        """Whether anything was put into it but at its end."""
         self.earned_opcodes = 0
         """How many a dialect allows beyond the limit."""
         self.nodes_left, self.deepest = limit("nodes"), limit("depth")
@@ -136,6 +139,7 @@ class Machine:
 
     def remember(self, index: int) -> None:
         """Put the top of the stack into the memo."""
+        self.is_memo_irregular |= index != len(self.memo)
         if type(self.memo) is list and index > len(self.memo):
             self.memo = _SparseMemo(enumerate(self.memo))
         if index == len(self.memo):

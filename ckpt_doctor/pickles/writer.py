@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.values.descent import Descent, descend
-from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Set
+from ckpt_doctor.pickles.nodes import Call, Global, LikeTensor, Mapping, Node, PersistentId, Set
 
 _SMALL_TUPLES = (op.EMPTY_TUPLE, op.TUPLE1, op.TUPLE2, op.TUPLE3)
 _ENCODE = Global("_codecs", "encode")
@@ -141,8 +141,10 @@ def _key(node: Node) -> Hashable:
     return node if isinstance(node, (str, Global)) else id(node)
 
 
-def _as_call(node: bytes | bytearray | Set) -> Call:
-    """Spell as a call what later protocols have opcodes for."""
+def _as_call(node: bytes | bytearray | Set | LikeTensor) -> Call:
+    """Spell as a call what later protocols have opcodes for, and what was read as less than a call."""
+    if isinstance(node, LikeTensor):
+        return node.as_call()
     if isinstance(node, Set):
         return Call("REDUCE", Global("builtins", "frozenset" if node.frozen else "set"), (node.elements,))
     if isinstance(node, bytearray):

@@ -62,9 +62,10 @@ def write_outputs(
                 progress(written, schedule.total)
     if written != schedule.total:  # What was skipped would read as zeros.
         raise RuntimeError(f"{written:,} bytes of tensors were written where {schedule.total:,} were planned")
+    streamed.unchecked_bytes = schedule.unchecked
+    del schedule  # With many tensors, it takes as much memory as checking a header does.
     for output, path in zip(outputs, paths, strict=True):
         output.finish(path)
-    streamed.unchecked_bytes = schedule.unchecked
     return streamed
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain, zip_longest
 from math import prod
+from operator import attrgetter
 
 from ckpt_doctor.converters.stream.tasks import ComputedTile, Copy, Stretch, Sweep, Task, Tile
 from ckpt_doctor.converters.writers.base import Placement
@@ -136,7 +137,7 @@ class Schedule:
         batch: list[Stretch] = []
         size = end = 0
         most = REQUEST_BYTES if storages[0].source.is_remote else _TASK_BYTES
-        for storage in sorted(storages, key=lambda storage: storage.offset):
+        for storage in sorted(storages, key=attrgetter("offset")):
             for stretch in self._stretches(storage, most):
                 length = stretch.stop - stretch.start
                 is_far = storage.offset + stretch.start > end + _GAP_WORTH_READING
@@ -148,9 +149,15 @@ class Schedule:
         if batch:
             yield Sweep(batch)
 
-    def _stretches(self, storage: Storage, most: int) -> Iterator[Stretch]:
+    def _stretches(self, storage: Storage, most: int) -> Iterable[Stretch]:
         """Cut what has to be read of a storage into stretches of at most `most` bytes."""
-        copies = sorted(self._copies.get(storage, ()), key=lambda copy: copy.start)
+        copies = self._copies.get(storage, [])
+        is_one_tensor = len(copies) == 1 and copies[0].stop - copies[0].start == storage.size
+        if is_one_tensor and storage.size <= most and storage.crc and not storage.lost:
+            return (Stretch(storage, 0, storage.size, copies, True),)  # Of many small tensors, nearly all end here.
+        return self._cut(storage, sorted(copies, key=attrgetter("start")), most)
+
+    def _cut(self, storage: Storage, copies: list[Copy], most: int) -> Iterator[Stretch]:
         spans = _spans(copies)
         wanted = sum(stop - start for start, stop in spans) + self._tiled_bytes.get(storage, 0)
         is_checked = self._is_checked(storage, wanted)

@@ -258,22 +258,25 @@ def _path_of(tensor: Tensor) -> str:
 
 def _copy_stretch(stretch: Stretch, reader: Reader, writer: "_Writer", done: Done) -> int:
     """Read a stretch once, write each of its copies, and give its CRC."""
-    storage, position, crc = stretch.storage, stretch.start, 0
-    waiting = stretch.copies[::-1]
+    storage, position, stop, copies, is_checked = stretch
+    crc, waiting = 0, copies[::-1]
     active: list[Copy] = []
-    for block in storage.blocks(reader, stretch.start, stretch.stop):
+    for block in storage.blocks(reader, position, stop):
         end = position + len(block)
-        if stretch.is_checked:
+        if is_checked:
             crc = crc32(block, crc)
         while waiting and waiting[-1].start < end:
             active.append(waiting.pop())
         for copy in active:
-            begin = max(copy.start, position)
-            data = block[begin - position : copy.stop - position]
-            if copy.dtype != copy.stored or storage.big_endian:
+            start, copy_stop, target, offset, stored, dtype, _ = copy
+            data = block[max(start - position, 0) : copy_stop - position]
+            if storage.big_endian or dtype != stored:
                 data = _converted(data, copy, storage.big_endian, done)
-            writer.write(copy.target, copy.offset + (begin - copy.start) // copy.stored.size * copy.dtype.size, data)
-        active = [copy for copy in active if copy.stop > end]
+            if start < position:
+                offset += (position - start) // stored.size * dtype.size
+            writer.write(target, offset, data)
+        if end < stop:
+            active = [copy for copy in active if copy.stop > end]
         position = end
     return crc
 

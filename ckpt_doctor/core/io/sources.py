@@ -32,6 +32,10 @@ class Reader(ABC):
         self.fill(memoryview(buffer), offset)
         return bytes(buffer)
 
+    def view(self, offset: int, length: int) -> memoryview:
+        """As `read`, but without a copy if the bytes are in memory."""
+        return memoryview(self.read(offset, length))
+
 
 class Enclosure(NamedTuple):
     """The archives around a member."""
@@ -194,6 +198,12 @@ class ReadAhead(Reader):
         self._reader, self._window = reader, window
         self._end = self.source.size if end is None else min(end, self.source.size)
         self._start, self._held = 0, memoryview(b"")
+
+    def view(self, offset: int, length: int) -> memoryview:
+        begin = offset - self._start
+        if 0 <= begin <= len(self._held) - length:
+            return self._held[begin : begin + length]
+        return super().view(offset, length)
 
     def fill(self, buffer: memoryview, offset: int) -> None:
         begin = offset - self._start

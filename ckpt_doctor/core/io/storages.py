@@ -12,6 +12,7 @@ from ckpt_doctor.core.io.sources import Extent, InMemory, Reader, Source
 BLOCK = 1 << 20
 ZIP_HEADER = struct.Struct("<4s22xHH")
 ZIP_HEADER_MAGIC = b"PK\3\4"
+_FEW_BYTES = 1 << 16
 _ZIP_HEADER_ROOM = 1024
 _MOST_DEFLATED_AT_ONCE = 8 << 20
 
@@ -45,7 +46,7 @@ class Storage:
 
     def data_offset(self, reader: Reader) -> int:
         if self.behind_zip_header and not self._header_size:
-            magic, name_length, extra_length = ZIP_HEADER.unpack(reader.read(self.offset, ZIP_HEADER.size))
+            magic, name_length, extra_length = ZIP_HEADER.unpack(reader.view(self.offset, ZIP_HEADER.size))
             if magic != ZIP_HEADER_MAGIC:
                 message = f"the zip header of {self.name} at byte {self.offset:,} is overwritten"
                 raise corrupt(self.source.path, message)
@@ -78,6 +79,9 @@ class Storage:
         begin = self.data_offset(reader)
         if self.deflated_size is not None:
             yield from self._inflate(reader, begin, start, stop)
+            return
+        if stop - start <= _FEW_BYTES:
+            yield reader.view(begin + start, stop - start)
             return
         self.source.require(begin + start, stop - start)
         reader.expect(begin + start, stop - start)

@@ -18,7 +18,8 @@ class Renaming(NamedTuple):
     replacements: tuple[tuple[str, str], ...] = ()
 
     def apply(self, name: str) -> str:
-        name = self._stripped(name)
+        if self.prefixes:
+            name = self._stripped(name)
         for old, new in self.replacements:
             name = name.replace(old, new)
         return name

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from operator import attrgetter, mul
 from typing import Any, NamedTuple
@@ -91,6 +91,8 @@ class Box(NamedTuple):
 
     def as_run(self, whole: Shape) -> Run | None:
         """The same piece as one run, if it is contiguous both in the storage and in a tensor of shape `whole`."""
+        if self.shape == whole and self.strides == row_major(whole) and not (self.conj or self.neg):
+            return Run(self.storage, self.offset, prod(whole), 0)
         outer, length = self.row(whole)
         if outer or self.conj or self.neg:
             return None
@@ -146,6 +148,7 @@ def _require_exact_cover(shape: Shape, pieces: Sequence[Piece]) -> None:
         raise ValueError(f"a tensor {fault.text}")
 
 
+@lru_cache(maxsize=1024)
 def row_major(shape: Shape) -> Shape:
     """The strides of a contiguous tensor."""
     strides, stride = [], 1

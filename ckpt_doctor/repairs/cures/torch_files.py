@@ -155,7 +155,7 @@ def _repacked(file: File) -> OutputFile | None:
         return SmallFile(file.source.name, write_pickle(pickle.root, file.path))
     by_key = {storage.key: storage for storage in file.get_storages()}
     storages = {}
-    for node in pickle.persistent_ids:
+    for node in [*pickle.persistent_ids, *(tensor.storage_id for tensor in pickle.like_tensors)]:
         found = parse_storage_id(node.value, file.path)
         if found is None or found.view != (0, found.length) or found.key not in by_key:
             return None  # The zip format has no way to say these.

@@ -82,8 +82,14 @@ class TorchPickle:
             size = found.length * found.dtype.size
             self.devices.add(found.device)
             self.item_sizes.setdefault(found.key, found.dtype.size)
-            if self.sizes.setdefault(found.key, size) != size:
-                raise corrupt(path, f"the pickle gives the storage {found.key} two sizes")
+            self._add_size(found.key, size, path)
+        for tensor in self.pickle.like_tensors:
+            _, _, key_of_model, _, _ = tensor.model.args[0].value
+            self._add_size(tensor.key, self.sizes[key_of_model], path)
+
+    def _add_size(self, key: str, size: int, path: str) -> None:
+        if self.sizes.setdefault(key, size) != size:
+            raise corrupt(path, f"the pickle gives the storage {key} two sizes")
 
     def bind(self, path: str, storage: Callable[[str], Storage], load_bytes: LoadBytes | None) -> Callable[[], Value]:
         """Give a lazy root. The first binding builds it at once, so that `fault` covers malformed tensors too."""
@@ -97,7 +103,7 @@ class TorchPickle:
         @cache
         def root() -> Value:
             try:
-                return None if self.fault else Rebuilder(path, resolve, load_bytes).root(self.pickle)
+                return None if self.fault else Rebuilder(path, resolve, load_bytes, storage).root(self.pickle)
             except CheckpointError as failure:
                 self.fault = failure.finding
                 return None

@@ -3,10 +3,24 @@
 from collections.abc import Callable
 
 from ckpt_doctor.core.findings import corrupt
+from ckpt_doctor.core.io.storages import Storage
+from ckpt_doctor.core.tensors.recipes import Box, Tensor
 from ckpt_doctor.core.values.descent import PENDING, Allowance, Descent, Rewriter, collector_paused
 from ckpt_doctor.core.values.tree import Array, Instance, Members, Ordered, Size, Symbol, Value, as_key
 from ckpt_doctor.loaders.formats.torch import numpy_calls, tensor_calls
-from ckpt_doctor.pickles.nodes import Call, Global, Mapping, Node, PersistentId, Pickle, Python2Text, Record, Set, pairs
+from ckpt_doctor.pickles.nodes import (
+    Call,
+    Global,
+    LikeTensor,
+    Mapping,
+    Node,
+    PersistentId,
+    Pickle,
+    Python2Text,
+    Record,
+    Set,
+    pairs,
+)
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes, bytearray, Python2Text, Record})
 _RENAMED = {"__builtin__": "builtins", "copy_reg": "copyreg"}
@@ -20,13 +34,19 @@ class Rebuilder(Rewriter):
     """Makes the values of one pickle.
 
     `resolve` gives the value of a persistent id, and `load_bytes` that of a storage pickled as a whole file.
+    `storage` gives a storage by its key, and is needed if the pickle has like tensors.
     """
 
     def __init__(
-        self, path: str, resolve: Callable[[Node], Value], load_bytes: Callable[[bytes], Value] | None = None
+        self,
+        path: str,
+        resolve: Callable[[Node], Value],
+        load_bytes: Callable[[bytes], Value] | None = None,
+        storage: Callable[[str], Storage] | None = None,
     ) -> None:
         super().__init__(path)
-        self._resolve, self._load_bytes = resolve, load_bytes
+        self._resolve, self._load_bytes, self._storage = resolve, load_bytes, storage
+        self._first_alike: dict[Call, Tensor] = {}
         self._copies = Allowance(path)
 
     def root(self, pickle: Pickle) -> Value:
@@ -42,6 +62,8 @@ class Rebuilder(Rewriter):
         kind = type(node)
         if kind in _SCALARS:
             return node
+        if kind is LikeTensor:
+            return self._like_tensor(node)
         value = self.results.get(id(node), PENDING)
         if value is not PENDING:
             return value
@@ -58,6 +80,18 @@ class Rebuilder(Rewriter):
             return PENDING
         self.results[id(node)] = value
         return value
+
+    def _like_tensor(self, node: LikeTensor) -> Tensor:
+        """Only the first of a kind has to be checked."""
+        first = self._first_alike.get(node.model)
+        if first is None:
+            storage_id, offset, shape, strides, requires_grad, _ = node.as_call().args
+            first = tensor_calls.view(self.path, self._resolve(storage_id.value), offset, shape, strides, requires_grad)
+            self._first_alike[node.model] = first
+            return first
+        assert self._storage is not None
+        box = Box(self._storage(node.key), *first.pieces[0][1:])
+        return Tensor(first.dtype, first.shape, (box,), first.dtype, requires_grad=first.requires_grad)
 
     def visit(self, node: Node) -> Descent[Value]:
         if type(node) is list:

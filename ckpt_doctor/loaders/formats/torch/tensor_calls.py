@@ -14,13 +14,11 @@ from ckpt_doctor.core.tensors.recipes import (
     is_shape,
 )
 from ckpt_doctor.core.values.tree import Array, Instance, Symbol, Value
-from ckpt_doctor.pickles.nodes import Call, Global, PersistentId
+from ckpt_doctor.pickles.nodes import PLAIN_HOOKS, PLAIN_TENSOR, Call, Global, PersistentId
 
 _REBUILD = "torch._utils._rebuild_"
 _PARAMETER = "torch.nn.parameter.Parameter"
 _VARIABLE = "torch.autograd.variable.Variable"
-_USUAL = Global("torch._utils", "_rebuild_tensor_v2")
-_NO_HOOKS = Global("collections", "OrderedDict")
 _ORIGINS = [(0,) * dimensions for dimensions in range(MOST_DIMENSIONS + 1)]
 _SPECIAL_KINDS = {
     "qtensor": "quantized",
@@ -35,7 +33,7 @@ _SPECIAL_KINDS = {
 def is_usual(call: Call) -> bool:
     """Whether the call makes a plain dense tensor, which needs no look at anything but its storage."""
     args = call.args
-    if not (type(args) is tuple and len(args) == 6 and type(call.callee) is Global and call.callee == _USUAL):
+    if not (type(args) is tuple and len(args) == 6 and type(call.callee) is Global and call.callee == PLAIN_TENSOR):
         return False
     hooks = args[5]
     return (
@@ -43,7 +41,7 @@ def is_usual(call: Call) -> bool:
         and not call.is_filled
         and type(hooks) is Call
         and type(hooks.callee) is Global
-        and hooks.callee == _NO_HOOKS
+        and hooks.callee == PLAIN_HOOKS
     )
 
 

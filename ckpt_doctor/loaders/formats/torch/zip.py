@@ -1,6 +1,6 @@
 """torch's zip format, which TorchScript archives and the items of a distributed checkpoint share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -19,10 +19,12 @@ from ckpt_doctor.loaders.formats.torch.legacy import storage_from_bytes
 from ckpt_doctor.loaders.formats.torch.persistent_ids import TorchPickle
 from ckpt_doctor.loaders.formats.torch.unzipped import Unzipped
 from ckpt_doctor.loaders.formats.torch.zip_directory import DEFLATED, STORED, Member, read_directory, walk_headers
-from ckpt_doctor.pickles.reader import read_pickle
+from ckpt_doctor.pickles.like_tensors import read_with_like_tensors
 from ckpt_doctor.pickles.stream import PickleStream
 
-PickleCache = dict[bytes, TorchPickle]
+PickleCache = dict[bytes | tuple[int, bytes], TorchPickle]
+"""By a pickle's bytes, or by the length and digest of a long one."""
+_LONG_PICKLE = 1 << 20
 _READ_AHEAD = 1 << 12
 _SAMPLE_BYTES = 64
 _BOOKKEEPING = (
@@ -52,14 +54,22 @@ def load_unzipped(source: Unzipped, reader: Reader, cache: PickleCache) -> File:
     return archive.file
 
 
+def _digest(data: bytes) -> bytes:
+    from hashlib import sha256  # Only long pickles pay for the import.
+
+    return sha256(data).digest()
+
+
 class _Archive:
     def __init__(self, reader: Reader, cache: PickleCache, start: int, stop: int) -> None:
         self.file = File(reader.source, FileFormat.TORCH_ZIP)
         self._reader, self._cache, self._start, self._stop = reader, cache, start, stop
         self._near = ReadAhead(reader, _READ_AHEAD, stop)
         self._path = reader.source.path
-        self._members: dict[str, Member] = {}
-        self._storages: dict[str, Storage] = {}
+        self._members: dict[str, Storage] = {}
+        """By their names inside the checkpoint's folder, in lower case."""
+        self._absent: dict[str, Storage] = {}
+        self._methods: set[int] = set()
         self._used: list[int] = []
         """The header offsets of the members that were read, or that the pickle refers to."""
         self._loose: dict[str, Source] = {}
@@ -70,21 +80,23 @@ class _Archive:
     def read(self) -> None:
         listing = read_directory(self._reader, self._start, self._stop)
         listing = self._walk() if listing is None else listing
+        offsets = [member.header_offset for member in listing.values() if member.size]
         try:
-            self._read_members(listing)
+            self._take_members(listing)
+            del listing  # It is as large as the members.
+            self._read_members()
         finally:
-            others = {member.header_offset for member in listing.values() if member.size}
-            self.file.other_members = others.difference(self._used)
+            self.file.other_members = set(offsets).difference(self._used)
 
     def read_unzipped(self, source: Unzipped) -> None:
         self._loose = {name.lower(): file for name, file in source.members.items()}
-        self._read_members(
+        self._take_members(
             {f"archive/{name}": Member(0, file.size, file.size, 0, STORED) for name, file in source.members.items()}
         )
+        self._read_members()
 
-    def _read_members(self, listing: dict[str, Member]) -> None:
-        self._take_members(listing)
-        self._used += (self._members[name].header_offset for name in _BOOKKEEPING if name in self._members)
+    def _read_members(self) -> None:
+        self._used += (self._members[name].offset for name in _BOOKKEEPING if name in self._members)
         if "constants.pkl" in self._members:
             self.file.format = FileFormat.TORCHSCRIPT
         main = self._pickle("data.pkl")
@@ -93,13 +105,15 @@ class _Archive:
         if order not in (b"little", b"big"):
             raise corrupt(self._path, "the byteorder member says neither little nor big")
         self._big_endian = order == b"big"
+        for storage in self._members.values():
+            storage.big_endian = self._big_endian
         get_root = self._bind(main, "data")
         if self.file.format == FileFormat.TORCHSCRIPT:
             constants = self._bind(self._pickle("constants.pkl"), "constants")
             self.file.get_root = lambda: {"state_dict": get_root(), "constants": constants()}
         else:
             self.file.get_root = get_root
-        self.file.get_storages = lambda: [self._storage(name) for name in self._members if "/" in name]
+        self.file.get_storages = lambda: [storage for name, storage in self._members.items() if "/" in name]
         if self._walked_to is None:
             self._check_version()
         else:
@@ -108,23 +122,35 @@ class _Archive:
     def _take_members(self, listing: dict[str, Member]) -> None:
         """Keep the members of the one folder that holds the checkpoint, by their names inside it."""
         names = [name for name in listing if not name.startswith("__MACOSX/")]
-        pickles = [name for name in names if name.lower().rpartition("/")[2] == "data.pkl"]
+        pickles = [name for name in names if name[-9:].lower() in ("data.pkl", "/data.pkl")]
         if not pickles:
             raise self._no_pickle(names)
         # The folder of the first member is the one that torch would read.
         first = next(iter(listing)).partition("/")[0] + "/data.pkl"
         chosen = next((name for name in pickles if name.lower() == first.lower()), pickles[0])
         prefix = chosen[: -len("data.pkl")]
-        inside = [name for name in names if name.lower().startswith(prefix.lower())]
         self.file.inner_name = prefix.rstrip("/")
-        self._members = {name[len(prefix) :].lower(): listing[name] for name in inside if not name.endswith("/")}
-        if len(self._members) != sum(not name.endswith("/") for name in inside):
+        folder, length = prefix.lower(), len(prefix)
+        inside = [name for name in names if name[:length].lower() == folder and not name.endswith("/")]
+        for name in inside:
+            self._add_member(name[length:].lower(), listing[name])
+        if len(self._members) != len(inside):
             raise corrupt(self._path, "two zip members differ only in case, and torch may read either")
         if any(not name.startswith(prefix) for name in pickles):
             message = f"the zip holds several checkpoints: {listed(pickles)}"
             raise refusal(Code.NOT_A_CHECKPOINT, self._path, message, "zip each of those folders by itself")
         if prefix.count("/") != 1 or any(not name.startswith(prefix) for name in listing):
             self.file.torch_refuses = "it was zipped again, and its members no longer lie in exactly one folder"
+
+    def _add_member(self, name: str, member: Member) -> None:
+        offset, size, stored_size, crc, method, lost = member
+        deflated_size = stored_size if method == DEFLATED else None
+        storage = self._members[name] = Storage(
+            self.file.source, offset, size, name, crc, True, deflated_size, lost=lost
+        )
+        if loose := self._loose.get(name):
+            storage.source, storage.behind_zip_header = loose, False
+        self._methods.add(method)
 
     def _no_pickle(self, names: list[str]) -> CheckpointError:
         if self._walked_to is not None:
@@ -169,16 +195,12 @@ class _Archive:
         return name in self._members and not self._members[name].lost
 
     def _storage(self, name: str, size: int = 0) -> Storage:
-        storage = self._storages.get(name)
+        """A member. In a cut zip, one that is not there stands for `size` lost bytes."""
+        storage = self._members.get(name.lower()) or self._absent.get(name)
         if storage is None:
-            member = self._members.get(name.lower()) or Member(0, size, size, 0, STORED, lost=size)
-            storage = Storage(self.file.source, member.header_offset, member.size, name, member.crc, True)
-            if loose := self._loose.get(name.lower()):
-                storage.source, storage.behind_zip_header = loose, False
-            storage.deflated_size = member.stored_size if member.method == DEFLATED else None
-            storage.big_endian, storage.lost = self._big_endian, member.lost
-            storage.key = name.partition("/")[2]
-            self._storages[name] = storage
+            storage = self._absent[name] = Storage(
+                self.file.source, 0, size, name, 0, True, None, self._big_endian, size
+            )
         return storage
 
     def _text(self, name: str) -> bytes:
@@ -189,7 +211,7 @@ class _Archive:
         return storage.source.read(0, stop) if self._loose else storage.read(self._near, 0, stop)
 
     def _pickle(self, name: str) -> TorchPickle:
-        methods = {member.method for member in self._members.values()} - {STORED, DEFLATED}
+        methods = self._methods - {STORED, DEFLATED}
         if methods:
             message = f"the zip uses compression method {min(methods)}, which torch does not read either"
             raise refusal(Code.CORRUPT, self._path, message, "unzip it, then zip the folder again with zip -r -0")
@@ -199,11 +221,12 @@ class _Archive:
         data = self._read(storage, storage.size)
         if storage.crc and storage.crc != crc32(data):
             self.file.findings.append(storage.mismatch(crc32(data)).finding)
-        if data not in self._cache:
-            self._cache[data] = TorchPickle.of(read_pickle(data, self._path), self._path)
-        self.file.pickles.append(self._cache[data].pickle)
+        key = data if len(data) < _LONG_PICKLE else (len(data), _digest(data))
+        if key not in self._cache:
+            self._cache[key] = TorchPickle.of(read_with_like_tensors(data, self._path), self._path)
+        self.file.pickles.append(self._cache[key].pickle)
         self._used.append(storage.offset)
-        return self._cache[data]
+        return self._cache[key]
 
     def _bind(self, described: TorchPickle, folder: str) -> Callable[[], Value]:
         """Hold the pickle's storages against the members of `folder`, and give its lazy root."""
@@ -214,7 +237,8 @@ class _Archive:
             if member is not None and member.size != size:
                 raise corrupt(self._path, f"{folder}/{key} has {member.size:,} bytes, but the pickle needs {size:,}")
             if member is not None:
-                self._used.append(member.header_offset)
+                member.key = key
+                self._used.append(member.offset)
         get_root = described.bind(
             self._path,
             lambda key: self._storage(f"{folder}/{key}", described.sizes[key]),
@@ -222,23 +246,28 @@ class _Archive:
         )
         if described.fault:
             raise CheckpointError(replace(described.fault, path=self._path))
-        if self._walked_to is None and self._is_unwritten([f"{folder}/{key}" for key in described.sizes]):
+        if self._walked_to is None and self._is_unwritten(f"{folder}/{key}" for key in described.sizes):
             message = "its tensors have no CRC and start with zeros, as torch.serialization.skip_data leaves them"
             help = "unless they are meant to be zero, use the file that has the data"
             self.file.findings.append(warning(Code.PARTIAL_WEIGHTS, self._path, message, help))
             self.file.is_unwritten = True
         return get_root
 
-    def _is_unwritten(self, names: list[str]) -> bool:
+    def _is_unwritten(self, names: Iterable[str]) -> bool:
         """Whether the storages are the holes that `skip_data` leaves: no CRC, beside a pickle that has one.
 
         They may have been filled since, so a few are sampled.
         """
-        large = [name for name in names if self._members[name.lower()].size > _SAMPLE_BYTES]
-        if not large or not self._members["data.pkl"].crc or any(self._members[name.lower()].crc for name in large):
+        large = []
+        for storage in map(self._storage, names):
+            if storage.size > _SAMPLE_BYTES:
+                if storage.crc:
+                    return False
+                large.append(storage)
+        if not large or not self._members["data.pkl"].crc:
             return False
         sampled = dict.fromkeys((large[0], large[len(large) // 2], large[-1]))
-        return not any(any(self._storage(name).read(self._near, 0, _SAMPLE_BYTES)) for name in sampled)
+        return not any(any(storage.read(self._near, 0, _SAMPLE_BYTES)) for storage in sampled)
 
     def _check_version(self) -> None:
         name = ".data/version" if ".data/version" in self._members else "version"
