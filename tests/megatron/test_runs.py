@@ -135,6 +135,24 @@ def test_a_rollback_in_the_text_alone_is_named_with_its_cure(is_deleted, severit
     assert convert(newer_run, to="hf", output=tmp_path / "out").source == str(newer_run / "iter_0000010")
 
 
+def test_an_iteration_that_was_renamed_to_release_needs_latest_train_state_gone(newer_run, tmp_path):
+    (newer_run / "iter_0000020").rename(newer_run / "release")
+    (newer_run / TRACKER).write_text("release")
+
+    assert refusal_of(newer_run).help.endswith(f"or delete {LATEST_PROGRESS}")
+    (newer_run / LATEST_PROGRESS).unlink()
+    assert convert(newer_run, to="hf", output=tmp_path / "out").source == str(newer_run / "release")
+
+
+@pytest.mark.parametrize("case", [DIST, RANKS])
+def test_an_export_in_an_iterations_folder_does_not_hide_the_save(case, tmp_path):
+    run = run_of(case, tmp_path)
+    convert(run, to="hf", output=tmp_path / "out", max_shard_size="2KB")
+    shutil.copytree(tmp_path / "out", run / "iter_0000020", dirs_exist_ok=True)
+
+    assert latest(run).path == str(run / "iter_0000020")
+
+
 def spoil_moments(iteration, keeps=lambda offset: False):
     """Write NaN into Adam's moments, but for those chunks of `torch_dist` that `keeps`."""
     for file in iteration.rglob("distrib_optim.pt"):

@@ -11,6 +11,7 @@ from ckpt_doctor.loaders.discovery.megatron import (
     PROGRESS,
     TRACKER,
     iterations_in,
+    named_in_progress,
     read_trackers,
     tracker_text,
 )
@@ -51,8 +52,16 @@ def _point_to(iteration: str, trackers: dict[str, str], folder: Folder) -> str:
     """How to have all trackers name this iteration."""
     steps = []
     if trackers.get(LATEST_PROGRESS, iteration) != iteration:
-        has_progress = PROGRESS in subfolders_of(folder)[iteration].files
-        steps.append(f"copy its {PROGRESS} over {LATEST_PROGRESS}" if has_progress else f"delete {LATEST_PROGRESS}")
+        can_copy = _records_its_own_name(subfolders_of(folder)[iteration])
+        steps.append(f"copy its {PROGRESS} over {LATEST_PROGRESS}" if can_copy else f"delete {LATEST_PROGRESS}")
     if trackers.get(TRACKER) != iteration:
         steps.append(f"write {tracker_text(iteration)} into {TRACKER}")
     return f"give {folder.join(iteration)} as the path, or {' and '.join(steps)}"
+
+
+def _records_its_own_name(iteration: Folder) -> bool:
+    """One that was renamed, as to `release`, does not."""
+    try:
+        return PROGRESS in iteration.files and named_in_progress(iteration.files[PROGRESS]) == iteration.name
+    except CheckpointError:
+        return False

@@ -26,12 +26,15 @@ from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.megatron.torch_dist import COMMON_ITEM, OPTIMIZER
 
 _DISTRIBUTED_OPTIMIZER = "distrib_optim.pt"
+_KINDS = ("dcp", "megatron")
+"""An export may lie in the same folder."""
 
 
 def _examine(loaded: Loaded) -> Resume | None:
     folder = loaded.folder
     assert folder is not None
-    checkpoint = next((each for each in (*loaded.checkpoints, *loaded.states) if each.path == loaded.path), None)
+    own = (each for each in (*loaded.checkpoints, *loaded.states) if each.kind in _KINDS)
+    checkpoint = next((each for each in own if each.path == loaded.path), None)
     if checkpoint is None:  # The save was cut off before any rank wrote a file.
         lost = [missing_state(folder, ["every rank's file"], "fails")]
         return Resume(last_number(folder.name), None, obstacles=lost, findings=lost)

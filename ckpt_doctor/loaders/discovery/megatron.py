@@ -56,14 +56,14 @@ def iterations_in(folder: Folder) -> list[str]:
 def read_trackers(folder: Folder) -> dict[str, str]:
     """The folder that each tracker names, by the tracker's name. The one that Megatron follows comes first."""
     trackers = {}
-    if LATEST_PROGRESS in folder.files and (named := _named_in_progress(folder.files[LATEST_PROGRESS])):
+    if LATEST_PROGRESS in folder.files and (named := named_in_progress(folder.files[LATEST_PROGRESS])):
         trackers[LATEST_PROGRESS] = named
     if TRACKER in folder.files:
         trackers[TRACKER] = _named_in_text(folder.files[TRACKER])
     return trackers
 
 
-def _named_in_progress(source: Source) -> str | None:
+def named_in_progress(source: Source) -> str | None:
     """None if the file is damaged, which a scan reports as it does of any file."""
     file = FileCache().load(source)
     if any(finding.is_about_access for finding in file.errors):
