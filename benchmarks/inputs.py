@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 
 from benchmarks.long_run_inputs import long_history, many_checkpoints
 from tests.support.many_ranks import write_many_ranks
@@ -119,10 +120,10 @@ def dcp(root: Path, axis: int, ranks: int = 4) -> None:
             sys.exit("a rank failed")
 
 
-def many_ranks(root: Path, ranks: int) -> None:
-    """The description of an 8B Llama under FSDP, with Adam's moments, and chunks of only eight values."""
-    names = [f"layers.{number}.weight" for number in range(291)]
-    write_many_ranks(root, dict.fromkeys(names, torch.ones(2 * ranks, 4)), ranks, with_moments=True)
+def many_ranks(root: Path, ranks: int, tensors: int = 291, columns: int = 4) -> None:
+    """The description of an 8B Llama under FSDP, with Adam's moments, and chunks of only two short rows."""
+    names = [f"layers.{number}.weight" for number in range(tensors)]
+    write_many_ranks(root, dict.fromkeys(names, torch.ones(2 * ranks, columns)), ranks, with_moments=True)
 
 
 def fused_moe(root: Path) -> None:
@@ -148,11 +149,15 @@ def one_huge_tensor(root: Path) -> None:
 WRITERS: dict[str, Callable[[Path], None]] = {
     "single": lambda root: torch.save(weights(), root / "pytorch_model.bin"),
     "single-bf16": lambda root: torch.save({n: t.bfloat16() for n, t in weights().items()}, root / "pytorch_model.bin"),
+    "safetensors": lambda root: save_file(weights(), root / "model.safetensors", {"format": "pt"}),
     "transposed": lambda root: torch.save({n: t.t() for n, t in weights().items()}, root / "pytorch_model.bin"),
     "zero2": zero2,
     "zero3": zero3,
     "dcp": lambda root: dcp(root, axis=0),
     "dcp-columns": lambda root: dcp(root, axis=1),
+    "dcp-16-ranks-few-tensors": lambda root: many_ranks(root, 16, tensors=29, columns=2048),
+    "dcp-16-ranks": lambda root: many_ranks(root, 16, columns=2048),
+    "dcp-64-ranks": lambda root: many_ranks(root, 64, columns=2048),
     "dcp-128-ranks": lambda root: many_ranks(root, 128),
     "dcp-512-ranks": lambda root: many_ranks(root, 512),
     "fused-moe": fused_moe,

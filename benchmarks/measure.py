@@ -21,11 +21,22 @@ class Cost:
     read_calls: float
 
 
-def measure(command: Command, output: Path, open_files: int | None, exit_codes: tuple[int, ...]) -> Cost:
+def evict(folder: Path) -> None:
+    """Take the folder's files out of the page cache."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def measure(
+    command: Command, output: Path, open_files: int | None, exit_codes: tuple[int, ...], cold: Path | None
+) -> Cost:
     """The time includes syncing `output`, an empty folder that the command may write to."""
     shutil.rmtree(output, ignore_errors=True)
     output.mkdir(parents=True)
     os.sync()
+    if cold:
+        evict(cold)
 
     def limit_open_files() -> None:
         if open_files:
@@ -56,12 +67,16 @@ def compare(
     warm_up: bool = True,
     open_files: int | None = None,
     exit_codes: tuple[int, ...] = (0,),
+    cold: dict[str, Path] | None = None,
 ) -> dict[str, Cost]:
-    """Taking turns spreads the disk's moods over all commands. The warm-up round fills the page cache."""
+    """Taking turns spreads the disk's moods over all commands. The warm-up round fills the page cache.
+
+    `cold` has, for some commands, a folder that is taken out of that cache before each of their turns.
+    """
     costs: dict[str, list[Cost]] = {name: [] for name in commands}
     for _ in range(rounds + warm_up):
         for name, command in commands.items():
-            costs[name].append(measure(command, output, open_files, exit_codes))
+            costs[name].append(measure(command, output, open_files, exit_codes, (cold or {}).get(name)))
     return {
         name: Cost(*(median(getattr(cost, field.name) for cost in each[warm_up:]) for field in fields(Cost)))
         for name, each in costs.items()

@@ -1,6 +1,7 @@
-"""python -m benchmarks.run FOLDER [--rounds N] [--only SECTION]...
+"""python -m benchmarks.run FOLDER [--rounds N] [--only SECTION]... [--release SOURCE]
 
-Prints Markdown tables. FOLDER keeps the inputs between runs, and needs 55 GB of disk.
+Prints Markdown tables. FOLDER keeps the inputs between runs, and needs 60 GB of disk.
+SOURCE is the source folder of an earlier release, for the sections release and release-small.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from pathlib import Path
 from benchmarks.measure import Command, Cost, compare
 
 BIN = Path(sys.executable).parent
+ON_ONE_MACHINE = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
 LOAD_AND_SAVE = """
 import sys, torch
 from safetensors.torch import save_file
@@ -26,6 +28,17 @@ READ_METADATA = """
 import sys
 from torch.distributed.checkpoint import FileSystemReader
 FileSystemReader(sys.argv[1]).read_metadata()
+"""
+SAFE_OPEN = """
+import sys
+from safetensors import safe_open
+with safe_open(sys.argv[1] + "/model.safetensors", "numpy") as file:
+    for name in sys.argv[2:] or file.keys(): file.get_tensor(name).max()
+"""
+OPEN_CHECKPOINT = """
+import sys, ckpt_doctor
+with ckpt_doctor.open_checkpoint(sys.argv[1]) as weights:
+    for name in sys.argv[2:] or weights: weights[name].max()
 """
 TORCH_HELPER = """
 import sys, torch
@@ -51,9 +64,14 @@ def memory(cost: Cost) -> str:
     return f"{cost.peak_mb:,.0f} MB"
 
 
+def compile_package() -> None:
+    """pip compiles what it installs, the peers too, but not an editable package."""
+    compileall.compile_dir(Path(__file__).parent.parent / "ckpt_doctor", quiet=1)
+
+
 class Bench:
-    def __init__(self, folder: Path, rounds: int) -> None:
-        self.folder, self.rounds = folder, rounds
+    def __init__(self, folder: Path, rounds: int, earlier: Path | None = None) -> None:
+        self.folder, self.rounds, self.earlier = folder, rounds, earlier
         self.out = folder / "out"
 
     def input(self, name: str) -> Path:
@@ -62,7 +80,12 @@ class Bench:
         if not path.exists():
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-            subprocess.run([sys.executable, "-m", "benchmarks.inputs", partial, name], check=True, stdout=sys.stderr)
+            subprocess.run(
+                [sys.executable, "-m", "benchmarks.inputs", partial, name],
+                check=True,
+                stdout=sys.stderr,
+                env=os.environ | ON_ONE_MACHINE,
+            )
             partial.rename(path)
         return path
 
@@ -93,10 +116,83 @@ class Bench:
         header = "input | convert | cp + sync | ratio | peak memory | read, in calls"
         table("Beside cp, on disk", header, (row(*case) for case in cases))
 
-    def _beside_peers(self, title: str, names: tuple[str, ...], out: Path) -> None:
+    def cold(self) -> None:
+        def row(name: str) -> list[str]:
+            copy: Command = ["cp", "--reflink=never", self.input("single") / "pytorch_model.bin", self.out]
+            commands = {"ours": self.convert(name, self.out), "cp": copy}
+            cold = {"ours": self.input(name), "cp": self.input("single")}
+            ours, copied = compare(commands, self.out, self.rounds, warm_up=False, cold=cold).values()
+            return [name, seconds(ours), seconds(copied), ratio(ours, copied)]
+
+        rows = map(row, ("single", "zero3", "dcp-columns", "transposed"))
+        table("Beside cp, with the input not in the page cache", "input | convert | cp + sync | ratio", rows)
+
+    def rearranged(self) -> None:
+        def row(name: str) -> list[str]:
+            path = self.input(name)
+            size_mb = sum(file.stat().st_size for file in path.iterdir()) / 1e6
+            commands: dict[str, Command] = {
+                "convert": self.convert(name, self.out),
+                "diff": [BIN / "ckpt-doctor", "diff", path, path],
+                "deep": [BIN / "ckpt-doctor", "scan", path, "--deep"],
+            }
+            convert, diff, deep = compare(commands, self.out, 1, warm_up=False).values()
+            return [
+                name,
+                *(f"{read_mb / size_mb:.2f}" for read_mb in (convert.read_mb, diff.read_mb / 2, deep.read_mb)),
+            ]
+
+        rows = map(row, ("transposed", "dcp-columns"))
+        table("How often each byte is read", "input | convert | each side of diff | scan --deep", rows)
+
+    def reader(self) -> None:
+        def rows(label: str, *names: str) -> Iterable[list[str]]:
+            commands: dict[str, Command] = {
+                "safetensors' safe_open": [sys.executable, "-c", SAFE_OPEN, self.input("safetensors"), *names]
+            }
+            for name in ("safetensors", "single", "zero3"):
+                commands[f"open_checkpoint of {name}"] = [
+                    sys.executable,
+                    "-c",
+                    OPEN_CHECKPOINT,
+                    self.input(name),
+                    *names,
+                ]
+            costs = compare(commands, self.out, self.rounds)
+            peer = next(iter(costs.values()))
+            return ([label, name, seconds(cost), ratio(cost, peer), memory(cost)] for name, cost in costs.items())
+
+        both = [*rows("all tensors"), *rows("one tensor", "lm_head.weight")]
+        table("Reading tensors as numpy arrays", "what | reader | time | ratio | peak memory", both)
+
+    def _beside_release(self, names: tuple[str, ...]) -> None:
+        if self.earlier is None:
+            return
+        compileall.compile_dir(self.earlier / "ckpt_doctor", quiet=1)
+        out = Path(f"/dev/shm/ckpt-doctor-benchmark-{os.getpid()}")
+
+        def row(name: str) -> list[str]:
+            command = self.convert(name, out)
+            commands: dict[str, Command] = {"now": command, "then": ["env", f"PYTHONPATH={self.earlier}", *command]}
+            now, then = compare(commands, out, self.rounds).values()
+            times = [seconds(now), seconds(then), ratio(then, now)]
+            return [name, *times, memory(now), memory(then), f"{now.peak_mb / then.peak_mb:.2f}"]
+
+        header = "input | convert | the release | times faster | memory | the release's | ratio"
+        table("Beside an earlier release, into /dev/shm", header, map(row, names))
+
+    def release(self) -> None:
+        self._beside_release(("single", "zero3", "dcp", "dcp-columns", "transposed"))
+
+    def release_small(self) -> None:
+        self._beside_release(("200k-tensors",))
+
+    def _beside_peers(self, title: str, names: tuple[str, ...], out: Path, *, warm_up: bool = True) -> None:
         def row(name: str) -> list[str]:
             label, command = self.peer(name, out)
-            ours, peer = compare({"ours": self.convert(name, out), "peer": command}, out, self.rounds).values()
+            ours, peer = compare(
+                {"ours": self.convert(name, out), "peer": command}, out, self.rounds, warm_up=warm_up
+            ).values()
             return [name, seconds(ours), memory(ours), label, seconds(peer), memory(peer), ratio(peer, ours)]
 
         table(title, "input | convert | memory | peer | time | memory | times faster", map(row, names))
@@ -117,7 +213,7 @@ class Bench:
         table("A fused MoE, into /dev/shm", "convert | time | peak memory | ratio", rows)
 
     def small(self) -> None:
-        self._beside_peers("Many small tensors", ("20k-tensors", "200k-tensors"), self.out)
+        self._beside_peers("Many small tensors", ("20k-tensors", "200k-tensors"), self.out, warm_up=False)
 
     def scan(self) -> None:
         tag = self.input("zero3") / "global_step100"
@@ -187,14 +283,15 @@ class Bench:
 
 
 if __name__ == "__main__":
-    sections = ("disk", "peers", "shm", "export", "small", "scan", "scale", "ranks", "runs", "history", "memory")
+    sections = ("disk", "cold", "rearranged", "peers", "shm", "reader", "export", "small", "release", "release-small")
+    sections += ("scan", "scale", "ranks", "runs", "history", "memory")
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", action="append", choices=sections)
+    parser.add_argument("--release", type=Path)
     arguments = parser.parse_args()
-    os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo")
-    # pip compiles what it installs, the peers too, but not an editable package.
-    compileall.compile_dir(Path(__file__).parent.parent / "ckpt_doctor", quiet=1)
+    os.environ.update(ON_ONE_MACHINE)
+    compile_package()
     for section in arguments.only or sections:
-        getattr(Bench(arguments.folder, arguments.rounds), section)()
+        getattr(Bench(arguments.folder, arguments.rounds, arguments.release), section.replace("-", "_"))()
