@@ -82,9 +82,12 @@ def _saved_by_numpy() -> Iterator[bytes]:
     import numpy as np
 
     matrix = np.arange(6, dtype="f4").reshape(2, 3)
+    all_in_one = io.BytesIO()
     for array in (matrix, matrix.T, np.arange(2, dtype=">i2"), np.array([1, "a"], object), np.zeros(1, "i4,O")):
         np.save(buffer := io.BytesIO(), array)
+        np.save(all_in_one, array)
         yield buffer.getvalue()
+    yield all_in_one.getvalue()
 
 
 def _exported_configs() -> Iterator[bytes]:

@@ -57,6 +57,8 @@ _NO_ARGUMENT = re.compile(
     rb"|[ci][^\n]*[ ,;:][^\n]*\n[^\n]*[ ,;:]"
 )
 """How prose starts that has the letter of an opcode first."""
+_CAPTION = re.compile(rb"[ -~]{4,}\r?\n?")
+"""One line of ASCII. It cannot name a global, which takes two lines or a byte above 127."""
 _MOST_OPCODES = 200
 _LONGEST_HEADER = 9
 _WINDOW = 1 << 12
@@ -65,6 +67,8 @@ _WINDOW = 1 << 12
 def is_surely_no_pickle(head: bytes, *, is_whole: bool) -> bool:
     """Whether the first bytes of a file show that, with no further read. `is_whole` if they are all of it."""
     if not head or head[0] not in FIRST_OPCODES:
+        return True
+    if is_whole and _CAPTION.fullmatch(head):
         return True
 
     def peek(offset: int, length: int) -> bytes:

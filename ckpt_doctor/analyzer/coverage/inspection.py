@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from ckpt_doctor.analyzer.coverage.ledger import EXCLUDED, NO_PICKLE, Coverage
+from ckpt_doctor.analyzer.coverage.ledger import EXCLUDED, NO_PICKLE, PLAIN_ARRAY, Coverage
 from ckpt_doctor.analyzer.safety.risk.dangerous import danger_of
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error
@@ -25,7 +25,6 @@ from ckpt_doctor.pickles.nodes import Global, Pickle
 from ckpt_doctor.pickles.skimming import Likeness, is_surely_no_pickle, skim
 
 _OR_EXCLUDE = "or pass over it with --exclude"
-_PLAIN_ARRAY = "a numpy array without objects"
 _LARGEST_DOWNLOAD = 100_000_000
 _MOST_REMOTE_MEMBERS = 2_000
 _LONGEST_PATH_FILE = 1 << 20
@@ -103,7 +102,7 @@ class Inspector:
         if (end := end_of_plain_array(head)) is not None:
             # To find what follows an array, a stream would have to be inflated whole.
             is_stream = isinstance(source, Inflated) and source.recorded_size is None
-            return None if not is_stream and self._take_rest(source, end) else _PLAIN_ARRAY
+            return None if not is_stream and self._take_rest(source, end) else PLAIN_ARRAY
         is_settings = may_be_settings if source.enclosure else starts_like_settings
         if is_settings(source.name, head) and (pickles := pickles_in(source)):
             self._take_agent(source, pickles)
@@ -269,7 +268,7 @@ class Inspector:
             reason = "compiled code, which torch runs when it loads the archive"
             self._coverage.not_examined(source.path, reason, f"load it only if you built it, {_OR_EXCLUDE}")
         elif signature is signatures.NPY:
-            return _PLAIN_ARRAY
+            return PLAIN_ARRAY
         elif signature.nature is Nature.FOREIGN or signature is signatures.LFS_POINTER:
             self._coverage.unread.append(f"{source.path} ({signature.title.partition(',')[0]})")
             return signature.title

@@ -8,6 +8,7 @@ from ckpt_doctor.core.findings import Finding, error, warning
 from ckpt_doctor.loaders.formats.file import File
 
 NO_PICKLE = "not a pickle, a checkpoint or an archive"
+PLAIN_ARRAY = "a numpy array without objects"
 EXCLUDED = "excluded with --exclude"
 _MOST_LISTED_ONE_BY_ONE = 16
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from ckpt_doctor.analyzer.coverage.inspection import Inspector, why_harmless
-from ckpt_doctor.analyzer.coverage.ledger import EXCLUDED, Coverage
+from ckpt_doctor.analyzer.coverage.ledger import EXCLUDED, PLAIN_ARRAY, Coverage
 from ckpt_doctor.analyzer.examination import Examination
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.folders import Folder
@@ -12,6 +12,7 @@ from ckpt_doctor.loaders.discovery import names, tooling
 from ckpt_doctor.loaders.discovery.datasets import is_bulk, is_data
 from ckpt_doctor.loaders.discovery.exclusions import Exclusions
 from ckpt_doctor.loaders.discovery.survey import Survey
+from ckpt_doctor.loaders.formats.containers.arrays import end_of_plain_array
 from ckpt_doctor.loaders.formats.containers.folder import ArchiveFolder
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.signatures import HEAD_SIZE
@@ -129,6 +130,8 @@ class _Walk:
     def _look_closer(self, folder: Folder, name: str, head: bytes | CheckpointError) -> str | None:
         if isinstance(head, CheckpointError):
             return self._inspector.could_not_read(folder.join(name), head.finding)
+        if (end := end_of_plain_array(head)) and end == folder.files[name].size:
+            return PLAIN_ARRAY
         is_backup = names.is_ignored_file(name) or bool(names.UNFINISHED.fullmatch(name))
         is_aside = is_backup or folder not in self._surveyed
         return self._inspector.inspect(folder.files[name], head, is_aside=is_aside, is_bulk=is_bulk(folder, name))

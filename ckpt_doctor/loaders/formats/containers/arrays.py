@@ -1,6 +1,7 @@
 """numpy's files: an .npy, whose data is a pickle if it holds objects, and an .npz, which is a zip of them."""
 
 import re
+from functools import lru_cache
 from math import prod
 
 from ckpt_doctor.core.findings import CheckpointError
@@ -23,10 +24,14 @@ _PLAIN_HEADER = re.compile(
 )
 
 
+def _header_span(head: bytes) -> tuple[int, int]:
+    start = 10 if head[6:7] == b"\1" else 12
+    return start, start + int.from_bytes(head[8:start], "little")
+
+
 def _header(head: bytes) -> tuple[re.Match[bytes] | None, int]:
     """The header if it is plain, and where the data starts."""
-    start = 10 if head[6:7] == b"\1" else 12
-    stop = start + int.from_bytes(head[8:start], "little")
+    start, stop = _header_span(head)
     return _PLAIN_HEADER.fullmatch(head, start, stop) if stop <= len(head) else None, stop
 
 
@@ -36,9 +41,13 @@ def _shape(header: re.Match[bytes]) -> tuple[int, ...]:
 
 def end_of_plain_array(head: bytes) -> int | None:
     """Where the array ends, if a file that starts so is an .npy file that holds no objects."""
-    if not head.startswith(b"\x93NUMPY"):
-        return None
-    header, start = _header(head)
+    return _end_of(head[: _header_span(head)[1]]) if head.startswith(b"\x93NUMPY") else None
+
+
+@lru_cache(maxsize=1024)
+def _end_of(preamble: bytes) -> int | None:
+    """The arrays of a dataset share a few headers."""
+    header, start = _header(preamble)
     if header is None:
         return None
     item_size = int(header["size"]) * (4 if header["code"].startswith(b"U") else 1)
