@@ -12,7 +12,8 @@ _LOAD_UNIVERSAL = '"checkpoint": {"load_universal": true} in DeepSpeed\'s config
 
 
 def _examine(loaded: Loaded) -> Resume | None:
-    checkpoint = next((each for each in loaded.checkpoints if each.path == loaded.path), None)
+    own = (each for each in loaded.checkpoints if each.kind != "hub-shards")  # An export may lie in the tag's folder.
+    checkpoint = next((each for each in own if each.path == loaded.path), None)
     if checkpoint is None:  # Another node's folder has rank 0's files.
         return None
     has_optimizer = has_optimizer_state(checkpoint.files, [checkpoint])

@@ -126,6 +126,14 @@ def test_latest_takes_the_save_unless_it_has_lost_a_file(name, save, tmp_path):
     assert latest(run).path is None
 
 
+def test_an_export_in_a_tags_folder_does_not_hide_the_save(tmp_path):
+    run = Case("autotp-llama-zero2-tp2-dp2", tmp_path).folder / "input"
+    convert(run, output=tmp_path / "out", max_shard_size="4KB")
+    shutil.copytree(tmp_path / "out", run / "global_step2", dirs_exist_ok=True)
+
+    assert latest(run).path == str(run / "global_step2")
+
+
 def test_the_hint_to_resume_from_a_universal_checkpoint_has_its_setting(tmp_path):
     run = Case("universal-qwen2-tp2", tmp_path).folder / "input"
     shutil.copytree(run / "global_step2_universal", run / "global_step4_universal")
