@@ -139,10 +139,21 @@ def test_the_headline_admits_what_was_not_examined(tmp_path):
     assert "model.7z: excluded" in doctor("scan", tmp_path, "--strict", "--exclude", "*.7z", "-v").stdout
 
 
-def test_the_headline_admits_that_no_checkpoint_was_read(tmp_path):
-    done = doctor("scan", write_case(tmp_path, CLEAN), "--exclude", "*")
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({}, "No fault found, but no checkpoint was read."),
+        ({"a.pt": torch_bytes(1), "b.pt": torch_bytes(2)}, "OK: torch 2.13 loads every checkpoint that was read."),
+        ({"a.zip": zip_of({"a.pt": torch_bytes(1)})}, "No fault found, and the pickles that were read name only"),
+    ],
+    ids=["nothing else", "checkpoints", "members"],
+)
+def test_the_headline_claims_nothing_of_an_excluded_file(tmp_path, dangerous, files, words):
+    write_case(tmp_path, files | {"old.pt": dangerous})
 
-    assert done.stdout.startswith("No fault found, but no checkpoint was read.")
+    done = doctor("scan", tmp_path, "--exclude", "old.pt" if files else "*", "--torch", "2.13")
+
+    assert done.stdout.startswith(words)
 
 
 def test_a_torch_package_is_not_taken_for_a_failed_save(tmp_path):

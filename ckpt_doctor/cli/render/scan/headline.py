@@ -199,13 +199,16 @@ def _of_files(report: ScanReport, models: list[Model], coverage: Coverage) -> st
         return "Cannot tell: a pickle could not be examined to its end."
     aside = any(file.format.is_pickled for file in coverage.risk_only)
     if aside and not any(FileFormat(file.format).is_pickled for file in files):
-        return "No fault found, and its pickles name only code that is known or trusted."
+        pickles = "the pickles that were read" if coverage.unread else "its pickles"
+        return f"No fault found, and {pickles} name only code that is known or trusted."
     if not report.files and not coverage.risk_only and coverage.unread:
         return "No fault found, but no checkpoint was read."
     if not files:
         return "Intact." if any(not file.risk_only for file in report.files) else "No fault found."
     if not any(FileFormat(file.format).is_pickled for file in report.files):
         return f"Intact, and nothing {'that was read' if coverage.unread else 'in it'} is pickled."
+    if coverage.unread:
+        return f"OK: {torch} loads {'the checkpoint' if len(files) == 1 else 'every checkpoint'} that was read."
     if aside:
         return f"OK: {torch} loads {'the checkpoint' if len(files) == 1 else 'every checkpoint'} as it is."
     return f"OK: {torch} loads {'it' if len(files) == 1 else 'every file'} as it is."
