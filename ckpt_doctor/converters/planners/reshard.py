@@ -87,6 +87,8 @@ def _plan(options: ReshardOptions) -> Resharding:
     batch = keep_batch(
         run.config, run.replicas, replicas, gpus_per_replica=len(run.parts), multiple_of=_expert_parallel_size(run)
     )
+    if (options.world_size, stage) != (run.world_size, run.stage):
+        beside.warn_of_best_checkpoint()
     if stage == 0:
         outputs = plain_files(run, beside)
     else:

@@ -21,7 +21,7 @@ from ckpt_doctor.frameworks.loaded import Loaded
 from ckpt_doctor.frameworks.loops.accelerate import ACCELERATE
 from ckpt_doctor.frameworks.loops.loop import TrainingLoop
 from ckpt_doctor.frameworks.loops.trainer import TRAINER
-from ckpt_doctor.frameworks.trainer.folder import RNG_FILE
+from ckpt_doctor.frameworks.trainer.folder import RNG_FILE, TrainerFolder
 from ckpt_doctor.loaders.contents import whole_root
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.tags import LATEST, is_tag, read_latest
@@ -114,6 +114,17 @@ class Beside:
             "a prepared scheduler once for each process; the script must scale its lengths by the number of processes"
         )
         return PickledTree.exactly(state, source.path).file(name)
+
+    def warn_of_best_checkpoint(self) -> None:
+        """Trainer loads its best checkpoint as the run ends, and that has the old layout."""
+        if self.loop is not TRAINER or self.folder is None:
+            return
+        trainer = TrainerFolder(self.folder, self.files)
+        if trainer.args.get("load_best_model_at_end") is True and trainer.best_step not in (None, trainer.step):
+            best = f"checkpoint-{trainer.best_step}"
+            message = f"unless it finds a better one, the resumed run loads {best} as it ends, which has the old layout"
+            help = f"reshard that too, into {best} in the resumed run's output_dir, or turn load_best_model_at_end off"
+            self.findings.append(warning(Code.MOVED_BEST_CHECKPOINT, self.folder.path, message, help))
 
     def in_the_tag(self, tag: str) -> list[OutputFile]:
         """The tag's files that are not cut by rank, such as experts and pipeline layers."""

@@ -106,3 +106,21 @@ def test_trainer_goes_on_with_the_printed_accumulation_with_deepspeed_and_withou
         resumed = train(output.parent, resume=output, gradient_accumulation_steps=accumulation, **layout, **options)
         assert (resumed.first_step, accumulation) == (4, 2)
         torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=2e-3, check_dtype=False)
+
+
+def test_a_best_checkpoint_of_the_old_size_is_pointed_out_and_the_advice_works(tmp_path):
+    first_is_best = {"metric_for_best_model": "loss", "greater_is_better": True, "load_best_model_at_end": True}
+    options = {
+        "deepspeed": trainers_config(2),
+        "bf16": True,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "save_steps": 2,
+    }
+    train(tmp_path / "run", ranks=2, max_steps=4, **options, **first_is_best)
+
+    [finding] = reshard(tmp_path / "run/checkpoint-4", 1, tmp_path / "new/checkpoint-4").findings
+
+    assert "into checkpoint-2" in finding.help
+    assert not reshard(tmp_path / "run/checkpoint-2", 1, tmp_path / "new/checkpoint-2").findings
+    assert train(tmp_path / "new", resume=True, ranks=1, max_steps=6, **options, **first_is_best).first_step == 4
