@@ -201,14 +201,14 @@ def describe(model):
 
 
 def modules_always_built(model):
-    """The modules with a weight, and the parts, that a class has under any config. Those in lists are left out."""
+    """The modules with a weight, and the parts, that a class has under any config. Of a list, the first counts."""
     may_lack = model._keys_to_ignore_on_load_missing or ()
     return [path for path in always_inside(model) if not any(re.search(each, f"{path}.weight") for each in may_lack)]
 
 
 def always_inside(module, prefix=""):
     for name, child in module.named_children():
-        if name not in always_assigned(type(module)):
+        if name not in always_assigned(type(module)) and not (name == "0" and type(module) is torch.nn.ModuleList):
             continue
         if isinstance(child, transformers.PreTrainedModel) or has_fixed_weight(child):
             yield prefix + name
@@ -235,20 +235,39 @@ def has_fixed_weight(module):
 @cache
 def always_assigned(kind):
     """The attributes that the constructor sets just once, outside any branch, to an instance of a fixed class."""
-    code = getattr(inspect.unwrap(kind.__init__), "__code__", None)
-    if code is None or "transformers" not in Path(code.co_filename).parts:
+    owner = next(each for each in kind.__mro__ if "__init__" in vars(each))
+    constructor = constructors_in(owner.__module__).get(owner.__name__)
+    if constructor is None:
         return set()
-    constructor = ast.parse("if True:\n" + "".join(inspect.getsourcelines(code)[0])).body[0].body[0]
     attributes = [node for node in ast.walk(constructor) if isinstance(node, ast.Attribute)]
     stored = [node.attr for node in attributes if isinstance(node.ctx, ast.Store)]
     names = set()
     for statement in constructor.body:
         match statement:
             case ast.Assign([ast.Attribute(ast.Name("self"), name)], ast.Call() as call) if stored.count(name) == 1:
-                is_class = re.fullmatch(r"(?:\w+\.)*[A-Z]\w+(?:\._?from_config)?", ast.unparse(call.func))
-                if is_class and not re.search("affine|with_scale", ast.unparse(call)):
+                if builds_fixed_class(call):
                     names.add(name)
     return names
+
+
+@cache
+def constructors_in(module):
+    """Each class's `__init__` as it is written, before any decorator has wrapped it."""
+    if not module.startswith("transformers."):
+        return {}
+    classes = [node for node in ast.parse(inspect.getsource(sys.modules[module])).body if type(node) is ast.ClassDef]
+    return {each.name: node for each in classes for node in each.body if getattr(node, "name", "") == "__init__"}
+
+
+def builds_fixed_class(call):
+    """Whether it calls a class by name. A list must be of a model's layers, and all of one such class."""
+    match call:
+        case ast.Call(ast.Attribute(attr="ModuleList"), [ast.ListComp(ast.Call() as each, [loop])]):
+            return builds_fixed_class(each) and bool(re.search("layer|depth", ast.unparse(loop.iter))) and not loop.ifs
+        case ast.Call(ast.Attribute(attr="ModuleList")):
+            return False
+    is_class = re.fullmatch(r"(?:\w+\.)*[A-Z]\w+(?:\._?from_config)?", ast.unparse(call.func))
+    return bool(is_class) and not re.search("affine|with_scale", ast.unparse(call))
 
 
 def parts_of(module, prefix=""):

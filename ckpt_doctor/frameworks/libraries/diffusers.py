@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpt_doctor.core.io.folders import Folder
-from ckpt_doctor.frameworks.libraries.checks.layers import check_depth, stacks_in
+from ckpt_doctor.frameworks.libraries.checks.layers import Layers, check_depth, stacks_in
 from ckpt_doctor.frameworks.libraries.checks.parts import check_parts
 from ckpt_doctor.frameworks.libraries.checks.prefixes import check_names
 from ckpt_doctor.frameworks.libraries.library import Identity, Library
@@ -16,6 +16,7 @@ MODEL_INDEX = "model_index.json"
 _WEIGHTS_FILES = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
 _OFTEN_LEFT_OUT = ("safety_checker", "feature_extractor")
 """Users delete these, and pass None for them."""
+_CORRECT = f"correct {CONFIG}, or take it from the save that the weights came from"
 _UNET = {"down_blocks": "down_block_types", "up_blocks": "up_block_types"}
 _TRANSFORMER = {"transformer_blocks": "num_layers"}
 _STACKS = {
@@ -95,18 +96,40 @@ def _check_blocks(model: ModelFolder, config: Mapping[str, Any], name: str) -> N
             model.doubt()
     if name in _FIRST_CONVOLUTIONS:
         _check_first_convolution(model, config, _FIRST_CONVOLUTIONS[name])
+    if _STACKS[name] is _UNET:
+        _check_unet(model, config, stacks)
+
+
+def _check_unet(model: ModelFolder, config: Mapping[str, Any], stacks: Mapping[str, Layers]) -> None:
+    """Hold its last convolution, and the depth and the width of each block on the way down, against the config."""
+    last, channels = model.weights.get("conv_out.weight"), size_in(config, "out_channels")
+    if last is None:
+        model.mismatch("it lacks conv_out.weight, which from_pretrained needs", _CORRECT)
+    elif channels and last.shape[:1] != (channels,):
+        message = f"conv_out.weight has shape {list(last.shape)}, but {CONFIG} asks for {channels} channels out"
+        model.mismatch(message, _CORRECT)
+    needed = ["time_embedding."]
+    if config.get("mid_block_type", "the default") is not None:
+        needed.append("mid_block.")
+    if not all(any(name.startswith(start) for name in model.weights) for start in needed):
+        model.doubt()
+    depth, widths = config.get("layers_per_block"), config.get("block_out_channels")
+    if type(depth) is int and isinstance(widths, list):
+        for number, width in enumerate(widths):
+            shape = stacks.get("down_blocks", {}).get(number, {}).get(f"resnets.{depth - 1}.conv1.weight", ())
+            if shape[:1] != (width,):
+                model.doubt()
 
 
 def _check_first_convolution(model: ModelFolder, config: Mapping[str, Any], name: str) -> None:
     """Fine-tunes for inpainting or editing widen it, and often leave the config as it was."""
-    help = f"correct {CONFIG}, or take it from the save that the weights came from"
     match model.weights.get(name), config:
         case None, _:
-            model.mismatch(f"it lacks {name}, which from_pretrained needs", help)
+            model.mismatch(f"it lacks {name}, which from_pretrained needs", _CORRECT)
         case tensor, {"block_out_channels": [int(width), *_], "in_channels": int(channels)} if tensor is not None:
             if tensor.shape[:2] != (width, channels):
                 asked = f"{channels} channels in and {width} out"
-                model.mismatch(f"{name} has shape {list(tensor.shape)}, but {CONFIG} asks for {asked}", help)
+                model.mismatch(f"{name} has shape {list(tensor.shape)}, but {CONFIG} asks for {asked}", _CORRECT)
 
 
 DIFFUSERS = Library(

@@ -1,7 +1,7 @@
 """What `PeftModel.from_pretrained` makes of an adapter's folder. The base model is not looked at."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ckpt_doctor.core.codes import Code
@@ -10,6 +10,7 @@ from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.tensors.recipes import Shape
 from ckpt_doctor.core.text import fold_numbers, listed
 from ckpt_doctor.frameworks.libraries import transformers
+from ckpt_doctor.frameworks.libraries.checks.layers import stacks_in
 from ckpt_doctor.frameworks.libraries.checks.prefixes import PEFT_PREFIX, check_wrappers
 from ckpt_doctor.frameworks.libraries.checks.tokenizer import read_tokenizer
 from ckpt_doctor.frameworks.libraries.library import Identity, Library
@@ -21,6 +22,10 @@ _FACTOR = re.compile(r"(?P<module>.+)\.(?P<factor>lora_(?:embedding_)?[AB])(?:\.
 _PLAIN_PATTERN = re.compile(r"[\w.]+")
 _OTHER_SHAPES = ("target_parameters", "use_bdlora", "megatron_config", "arrow_config")
 """With one of these, a factor's size is not the rank."""
+_TASK_HEADS = ("classifier", "score", "qa_outputs")
+"""PEFT puts a task's usual heads into `modules_to_save`, of which a model has one."""
+_MAGNITUDE = ".lora_magnitude_vector"
+_OTHER_SAVE = "take the adapter from another save, or convert it from the run's shards"
 _SAME_SAVE = f"take {ADAPTER_CONFIG} and the weights from the same save"
 
 
@@ -47,12 +52,31 @@ def _check(model: ModelFolder) -> Identity | None:
         model.report(error(Code.BAD_CONFIG, model.folder.join(ADAPTER_CONFIG), message, RESTORE))
         return Identity(None, "adapter", parts=parts)
     read_tokenizer(model)
-    if model.weights and check_wrappers(model):
+    if model.weights and check_wrappers(model) and _is_wrapped_once(model) and _is_gathered(model):
         if config["peft_type"] == "LORA":
             _check_lora(model, config)
         else:
             model.doubt()
     return Identity(None, _described(config), parts=parts)
+
+
+def _is_wrapped_once(model: ModelFolder) -> bool:
+    if not all(name.startswith(2 * PEFT_PREFIX) for name in model.weights):
+        return True
+    message = (
+        f"its names start with `{PEFT_PREFIX}` twice, as when get_peft_model is called on a PEFT model, "
+        "so PEFT would leave the adapter untrained"
+    )
+    model.mismatch(message, model.converting("write it with one", "--rename", f"{2 * PEFT_PREFIX}={PEFT_PREFIX}"))
+    return False
+
+
+def _is_gathered(model: ModelFolder) -> bool:
+    empty = [name.removeprefix(PEFT_PREFIX) for name, tensor in model.weights.items() if tensor.shape == (0,)]
+    if empty:
+        message = f"{empty[0]} has shape [0]: it is ZeRO-3's placeholder, saved without gathering"
+        model.mismatch(message, _OTHER_SAVE)
+    return not empty
 
 
 def _described(config: Mapping[str, Any]) -> str:
@@ -79,7 +103,11 @@ def _check_lora(model: ModelFolder, config: Mapping[str, Any]) -> None:
     # transformers' own load_adapter takes names without the prefix, and PEFT does not.
     if not modules or not all(module.startswith(PEFT_PREFIX) and _is_targeted(module, config) for module in modules):
         model.doubt()
+    if _may_lack_layers(model, config):
+        model.doubt()
     _check_pairs(model, modules)
+    if config.get("use_dora") is True:
+        _check_magnitudes(model, modules)
     if not any(config.get(option) for option in _OTHER_SHAPES):
         _check_ranks(model, modules, config)
 
@@ -88,6 +116,42 @@ def _is_targeted(module: str, config: Mapping[str, Any]) -> bool:
     """Whether the config names the module. A pattern from a file is never run, so any is taken to match."""
     targets = config.get("target_modules")
     return not isinstance(targets, list) or any(module.endswith(f".{target}") for target in targets)
+
+
+def _may_lack_layers(model: ModelFolder, config: Mapping[str, Any]) -> bool:
+    """Whether the config names what the file has nothing for, or some layer has less than another.
+
+    Only the base can settle that: PEFT passes over a name that matches nothing, and layers may differ.
+    """
+    if not all(_has_module(model, name) for name in _names_in(config, "target_modules")):
+        return True
+    saved = _names_in(config, "modules_to_save")
+    heads = [name for name in saved if name in _TASK_HEADS]
+    if not all(_has_module(model, name) for name in saved if name not in heads):
+        return True
+    if heads and not any(_has_module(model, name) for name in heads):
+        return True
+    if config.get("layers_to_transform") is not None or not isinstance(config.get("target_modules"), list):
+        return False
+    if any("." in name for name in _names_in(config, "target_modules")):  # It may pick layers by their numbers.
+        return False
+    stacks = stacks_in(model.weights).values()
+    return any(len(layers) <= max(layers) or len(set(map(frozenset, layers.values()))) > 1 for layers in stacks)
+
+
+def _names_in(config: Mapping[str, Any], setting: str) -> list[str]:
+    names = config.get(setting)
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+def _has_module(model: ModelFolder, module: str) -> bool:
+    return any(f"{module}." in name for name in model.weights)
+
+
+def _check_magnitudes(model: ModelFolder, modules: Collection[str]) -> None:
+    present = {name.partition(_MAGNITUDE)[0] for name in model.weights if _MAGNITUDE in name}
+    if lacking := [module.removeprefix(PEFT_PREFIX) + _MAGNITUDE for module in modules if module not in present]:
+        model.mismatch(f"it lacks {listed(fold_numbers(lacking), 2)}, which use_dora asks for", _SAME_SAVE)
 
 
 def _check_pairs(model: ModelFolder, modules: Mapping[str, Mapping[str, Shape]]) -> None:
@@ -99,7 +163,7 @@ def _check_pairs(model: ModelFolder, modules: Mapping[str, Mapping[str, Shape]])
                 lacking.append(f"{module.removeprefix(PEFT_PREFIX)}.{other}")
     if lacking:
         message = f"it lacks {listed(fold_numbers(lacking), 2)}: half of a pair, which PEFT would leave untrained"
-        model.mismatch(message, "take the adapter from another save, or convert it from the run's shards")
+        model.mismatch(message, _OTHER_SAVE)
 
 
 def _check_ranks(model: ModelFolder, modules: Mapping[str, Mapping[str, Shape]], config: Mapping[str, Any]) -> None:

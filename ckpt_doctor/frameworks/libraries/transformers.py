@@ -2,14 +2,18 @@
 
 import re
 
+from ckpt_doctor.core.codes import Code
+from ckpt_doctor.core.findings import warning
 from ckpt_doctor.frameworks.libraries.checks.families import Config
 from ckpt_doctor.frameworks.libraries.checks.fixed_weights import lost_fixed_weights
-from ckpt_doctor.frameworks.libraries.checks.layers import check_layers
+from ckpt_doctor.frameworks.libraries.checks.layers import check_experts, check_layers
 from ckpt_doctor.frameworks.libraries.checks.prefixes import check_names
 from ckpt_doctor.frameworks.libraries.checks.tokenizer import TOKENIZER_FILES, read_tokenizer
 from ckpt_doctor.frameworks.libraries.checks.vocabulary import check_classifier, check_vocabulary
 from ckpt_doctor.frameworks.libraries.library import Blueprint, Identity, Library
 from ckpt_doctor.frameworks.libraries.model_folder import ModelFolder
+from ckpt_doctor.frameworks.translation.architecture import find_architecture
+from ckpt_doctor.loaders.discovery.names import ADAPTER_CONFIG
 
 CONFIG = "config.json"
 WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -31,6 +35,7 @@ def _check(model: ModelFolder) -> Identity | None:
     config = Config(fields)
     tokenizer = read_tokenizer(model)
     _check_other_configs(model)
+    _check_leftover_adapter(model)
     if not model.weights or not check_names(model, is_own_code=config.is_own_code):
         return Identity(config.architecture)
     blueprint = Blueprint(model.weights_path, fields, model.weights, files_load=model.loads)
@@ -39,8 +44,10 @@ def _check(model: ModelFolder) -> Identity | None:
     if not config.is_own_code and check_layers(model, config):
         check_vocabulary(model, config, tokenizer)
         check_classifier(model, config)
-    if model.loads and lost_fixed_weights(fields, model.weights):
-        model.doubt()  # It is no fault if another class opens it than the config names.
+        check_experts(model, config)
+    # A lost weight is no fault if another class opens the folder than the one that the config names.
+    if model.loads and (not find_architecture(fields, model.weights) or lost_fixed_weights(fields, model.weights)):
+        model.doubt()
     return Identity(config.architecture, blueprint=blueprint)
 
 
@@ -51,6 +58,16 @@ def _check_other_configs(model: ModelFolder) -> None:
     model.read("generation_config.json")
     if loads is not False and model.loads is False:
         model.loads = None  # from_pretrained goes on without that file, and generates with other settings.
+
+
+def _check_leftover_adapter(model: ModelFolder) -> None:
+    """Where PEFT is installed, from_pretrained takes any folder with an adapter's config for an adapter."""
+    names = model.folder.files
+    if ADAPTER_CONFIG in names and not any(name.startswith("adapter_model") for name in names):
+        message = "no adapter lies beside it, and from_pretrained fails to find one wherever PEFT is installed"
+        help = "if the adapter is merged into these weights, move this file away"
+        model.report(warning(Code.MODEL_MISMATCH, model.folder.join(ADAPTER_CONFIG), message, help))
+        model.doubt()
 
 
 TRANSFORMERS = Library(

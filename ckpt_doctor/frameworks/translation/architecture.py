@@ -114,7 +114,7 @@ class Architecture:
         return {part.path + name for part in self._parts for name in part.entry.get("unsaved", ())}
 
     def always_built(self, names: Collection[str] = ()) -> list[str]:
-        """The live names of the weights outside any list of layers that the class has under every config.
+        """The live names of the weights that the class has under every config. Of its layers, only the first counts.
 
         A part that only some configs build counts if some of `names` lie in it.
         """

@@ -77,9 +77,13 @@ def test_no_weight_of_a_layer_is_lost_unnoticed(tmp_path, class_name):
         ("RobertaForMaskedLM", "lm_head.dense"),
         ("ElectraForMaskedLM", "position_embeddings"),
         (BERT, "pooler"),
+        ("Qwen3ForCausalLM", "q_norm"),
+        ("Qwen2ForCausalLM", "bias"),
+        ("PhiForCausalLM", "fc1"),
+        ("MixtralForCausalLM", "experts"),
     ],
 )
-def test_a_model_that_lacks_a_weight_outside_its_layers_is_not_said_to_load(tmp_path, class_name, lost):
+def test_a_model_that_lacks_a_weight_of_its_class_is_not_said_to_load(tmp_path, class_name, lost):
     whole = answer(saved(tmp_path, class_name))
     edit_weights(tmp_path / "model.safetensors", without(lost))
 
@@ -87,11 +91,44 @@ def test_a_model_that_lacks_a_weight_outside_its_layers_is_not_said_to_load(tmp_
     assert (whole, answer(tmp_path)) == ((True, []), (None, []))
 
 
-def test_a_hidden_size_that_some_other_weight_happens_to_have_is_not_said_to_load(tmp_path):
-    edit_json(saved(tmp_path, "PhiForCausalLM") / "config.json", hidden_size=12)
+@pytest.mark.parametrize(
+    ("class_name", "changes"),
+    [("PhiForCausalLM", {"hidden_size": 12}), (LLAMA, {"intermediate_size": "12"}), (LLAMA, {"mlp_bias": True})],
+    ids=str,
+)
+def test_a_config_that_cannot_be_confirmed_is_not_said_to_load(tmp_path, class_name, changes):
+    edit_json(saved(tmp_path, class_name) / "config.json", **changes)
 
-    assert not really_loads(tmp_path, "PhiForCausalLM")
-    assert not answer(tmp_path)[0]
+    assert not really_loads(tmp_path, class_name)
+    assert answer(tmp_path) == (None, [])
+
+
+def test_a_tokenizer_without_its_vocabulary_is_not_said_to_load(tmp_path):
+    (saved(tmp_path) / "tokenizer.json").unlink()
+
+    with pytest.raises(ValueError, match="tokenizer"):
+        transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert answer(tmp_path) == (None, [])
+
+
+def test_a_leftover_adapter_config_is_pointed_out(tmp_path):
+    from peft import LoraConfig
+
+    LoraConfig(target_modules=["q_proj"]).save_pretrained(saved(tmp_path))
+
+    assert not really_loads(tmp_path)
+    assert answer(tmp_path) == (None, ["model-mismatch"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_index_that_an_editor_saved_in_another_encoding_is_found_and_repaired(tmp_path, encoding):
+    tiny(LLAMA).save_pretrained(tmp_path / "in", max_shard_size=2000)
+    index = tmp_path / "in/model.safetensors.index.json"
+    index.write_text(index.read_text(), encoding)
+
+    assert not really_loads(tmp_path / "in")
+    assert answer(tmp_path / "in") == (False, ["bad-index"])
+    assert really_loads(paste(problems(scan(tmp_path / "in"))[0], tmp_path / "out"))
 
 
 @pytest.mark.parametrize(
@@ -112,6 +149,8 @@ def test_a_hidden_size_that_some_other_weight_happens_to_have_is_not_said_to_loa
         ("PhiForCausalLM", {"hidden_size": 16}),
         ("PhiForCausalLM", {"pad_token_id": 40}),
         ("GPT2LMHeadModel", {"pad_token_id": 40}),
+        ("GPT2LMHeadModel", {"n_inner": 16}),
+        ("MixtralForCausalLM", {"num_local_experts": 16}),
         ("T5ForConditionalGeneration", {"num_decoder_layers": 3}),
     ],
     ids=str,
@@ -248,10 +287,11 @@ def test_extra_prediction_layers_are_no_fault(tmp_path):
         ({"auto_map": {"AutoModel": "modeling_mine.Mine"}}, without(".1.")),
         ({"architectures": ["RewardModel"]}, without("lm_head")),
         ({"quantization_config": {"quant_method": "gptq"}}, without("proj.weight")),
+        ({"model_type": "llama9", "architectures": ["Llama9ForCausalLM"]}, prefixed("")),
         ({}, prefixed("model.")),
         ({}, lambda weights: prefixed("backbone.")(without("lm_head")(weights)) | {"value.weight": torch.ones(1, 8)}),
     ],
-    ids=["remote code", "own class", "quantized", "wrapped", "wrapped with its own head"],
+    ids=["remote code", "own class", "quantized", "newer type", "wrapped", "wrapped with its own head"],
 )
 def test_of_a_model_that_we_do_not_know_nothing_is_said(tmp_path, changes, edit):
     edit_json(saved(tmp_path) / "config.json", **changes)

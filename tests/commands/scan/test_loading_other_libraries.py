@@ -54,6 +54,7 @@ def peft_loads(folder):
         {"rank_pattern": {"layers.1.self_attn.q_proj": 3}},
         {"target_modules": ["embed_tokens", "q_proj"], "modules_to_save": ["lm_head"]},
         {"target_modules": "all-linear"},
+        {"layers_to_transform": [1]},
     ],
     ids=str,
 )
@@ -77,6 +78,7 @@ ADAPTER_FAULTS = {
     "half a pair": lambda folder: edit_weights(folder / ADAPTER, without("1.self_attn.q_proj.lora_B")),
     "rank": lambda folder: edit_json(folder / "adapter_config.json", r=4),
     "rank of one module": lambda folder: edit_json(folder / "adapter_config.json", rank_pattern={"v_proj": 4}),
+    "no magnitudes": lambda folder: edit_json(folder / "adapter_config.json", use_dora=True),
     "cut config": lambda folder: os.truncate(folder / "adapter_config.json", 50),
 }
 
@@ -89,10 +91,26 @@ def test_an_adapter_that_peft_cannot_load_is_found(tmp_path, fault):
     assert answer(tmp_path) == ("peft", False, ["bad-config" if fault == "cut config" else "model-mismatch"])
 
 
+@pytest.mark.parametrize("lost", ["layers.0.", "1.self_attn.v_proj", "q_proj", "lm_head"])
+def test_an_adapter_that_lacks_whole_modules_is_not_said_to_load(tmp_path, lost):
+    edit_weights(adapter(tmp_path, modules_to_save=["lm_head"]) / ADAPTER, without(lost))
+
+    assert not peft_loads(tmp_path)
+    assert answer(tmp_path) == ("peft", None, [])
+
+
+def test_a_saved_head_that_was_not_gathered_is_found(tmp_path):
+    hollow = {"base_model.model.lm_head.weight": torch.empty(0)}
+    edit_weights(adapter(tmp_path, modules_to_save=["lm_head"]) / ADAPTER, lambda weights: weights | hollow)
+
+    assert not peft_loads(tmp_path)
+    assert answer(tmp_path) == ("peft", False, ["model-mismatch"])
+
+
 @pytest.mark.parametrize(
     "edit",
-    [prefixed("module."), renamed("model.model.", "model._orig_mod.model.")],
-    ids=["DDP", "compiled inside"],
+    [prefixed("module."), renamed("model.model.", "model._orig_mod.model."), prefixed("base_model.model.")],
+    ids=["DDP", "compiled inside", "wrapped twice"],
 )
 def test_the_printed_command_mends_an_adapters_names(tmp_path, edit):
     edit_weights(adapter(tmp_path / "in") / ADAPTER, edit)
@@ -120,6 +138,8 @@ PIPELINE_FAULTS = {
     "lost block": lambda folder: edit_weights(folder / UNET, without("up_blocks.1.")),
     "prefix": lambda folder: edit_weights(folder / UNET, prefixed("_orig_mod.")),
     "channels": lambda folder: edit_json(folder / "unet/config.json", in_channels=9),
+    "channels out": lambda folder: edit_json(folder / "unet/config.json", out_channels=6),
+    "lost last layer": lambda folder: edit_weights(folder / UNET, without("conv_out")),
     "cut index": lambda folder: os.truncate(folder / "model_index.json", 30),
     "cut scheduler": lambda folder: os.truncate(folder / "scheduler/scheduler_config.json", 30),
 }

@@ -87,7 +87,18 @@ _FIELDS = {
     "vocabulary": ("vocab_size",),
 }
 _HEADS = {"queries": "num_attention_heads", "keys": "num_key_value_heads"}
-_HEADS_FILL_HIDDEN = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "granite", "olmo2")
+_HEADS_FILL_HIDDEN = (
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen2_moe",
+    "granite",
+    "olmo2",
+    "olmo3",
+    "qwen3_moe",
+    "smollm3",
+)
 """Without a `head_dim`, these divide the hidden size among the heads. Others have a default of their own."""
 _TASK = re.compile(
     r"(?:LMHead|Encoder)?Model(?:WithProjection)?$|For(?:CausalLM|MaskedLM|ConditionalGeneration|QuestionAnswering|CTC"
@@ -139,10 +150,14 @@ class Config:
         return _BY_MODEL_TYPE.get(self.fields["model_type"])
 
     def size(self, name: str) -> int | None:
+        if name == "inner" and self.fields["model_type"] == "gpt2":
+            return size_in(self.text, "n_inner") or 4 * (self.size("hidden") or 0) or None
         if name not in _HEADS:
             return size_in(self.text, *_FIELDS[name])
         heads, head_size = size_in(self.text, _HEADS[name]), size_in(self.text, "head_dim")
         hidden, query_heads = self.size("hidden"), size_in(self.text, _HEADS["queries"])
+        if heads is None and self.fields["model_type"] == "llama":  # Its first configs had no grouped queries.
+            heads = query_heads
         if head_size is None and hidden and query_heads and self.fields["model_type"] in _HEADS_FILL_HIDDEN:
             head_size = hidden // query_heads
         return heads * head_size if heads and head_size else None

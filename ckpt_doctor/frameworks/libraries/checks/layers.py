@@ -16,6 +16,7 @@ Layers = dict[int, dict[str, Shape]]
 SAME_SAVE = "take config.json and the weights from the same save"
 AT_RANDOM = "which from_pretrained would start at random"
 _NUMBERED = re.compile(r"(.+?)\.([0-9]{1,6})\.(.+)")
+_EXPERT = re.compile(r"(.+\.experts)\.([0-9]+)\.")
 _MAIN_STACK = re.compile(
     r"(?:(?P<root>\w+)\.)??(?P<text>language_model\.(?:model\.)?|text_model\.)?"
     r"(?:(?P<side>encoder|decoder|transformer)\.)?(?:layers?|blocks?|h)"
@@ -69,6 +70,23 @@ def check_layers(model: ModelFolder, config: Config) -> bool:
             _check_surplus(model, config, stack, layers, depth)
             _check_weights_of_layers(model, config, stack, {number: layers[number] for number in range(depth)})
     return True
+
+
+def check_experts(model: ModelFolder, config: Config) -> None:
+    """Find a mixture that has another number of experts than the config, as one rank has under expert parallelism."""
+    asked = size_in(config.text, "num_local_experts", "num_experts", "n_routed_experts")
+    if asked is None or model.loads is False:
+        return
+    found: dict[str, set[str]] = {}
+    for match in filter(None, map(_EXPERT.match, model.weights)):
+        found.setdefault(match[1], set()).add(match[2])
+    for stack, numbers in found.items():
+        if len(numbers) != asked:
+            message = f"{stack} has {counted(len(numbers), 'expert')}, but config.json asks for {asked:,}"
+            model.mismatch(message, SAME_SAVE, is_certain=config.family is not None)
+            return
+    if config.family and not config.family.has_equal_layers and not any(".experts." in name for name in model.weights):
+        model.doubt()
 
 
 def _main_stacks(stacks: Mapping[str, Layers], config: Config) -> dict[str, Layers]:
@@ -141,7 +159,15 @@ def _check_weights_of_layers(model: ModelFolder, config: Config, stack: str, lay
     lost += [name for name in expected if name not in model.weights]
     if lost:
         model.mismatch(f"it lacks {listed(fold_numbers(dict.fromkeys(lost)), 3)}, {AT_RANDOM}", SAME_SAVE)
+    if _lacks_biases(config, layers):
+        model.doubt()
     _check_sizes(model, config, {name: sizes for name, sizes in expected.items() if name in model.weights})
+
+
+def _lacks_biases(config: Config, layers: Layers) -> bool:
+    has_attention_bias = config.text.get("attention_bias") or config.fields["model_type"] == "qwen2"
+    asked = {"self_attn.q_proj": has_attention_bias, "mlp.up_proj": config.text.get("mlp_bias")}
+    return any(asked[name] and f"{name}.weight" in layers[0] and f"{name}.bias" not in layers[0] for name in asked)
 
 
 def _lost_by_comparison(stack: str, layers: Layers) -> list[str]:
@@ -170,6 +196,8 @@ def _has_the_widths(config: Config, layers: Layers) -> bool:
 
 def _check_sizes(model: ModelFolder, config: Config, expected: Mapping[str, Sizes]) -> None:
     known = {size: config.size(size) for size in {size for sizes in expected.values() for size in sizes}}
+    if None in known.values():
+        model.doubt()
     wrong = {}
     for name, sizes in expected.items():
         shape = model.weights[name].shape

@@ -19,6 +19,7 @@ TOKENIZER_FILES = (
 )
 _FAST = "tokenizer.json"
 _VOCABULARIES = ("vocab.txt", "tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model")
+_ANY_VOCABULARY = re.compile(r"^(?:tokenizer|tekken)\.json$|vocab|\.(?:model|spm|tiktoken)\b")
 _PARSED_WHOLE = 1_500_000
 """Of a larger JSON file only the ends are parsed, and of a remote one only they are fetched."""
 _END = 4096
@@ -51,6 +52,8 @@ def read_tokenizer(model: ModelFolder) -> list[Tokens]:
             found.insert(0, Tokens(source.path, tokens_of(content)))
     if _FAST not in model.folder.files:
         found += _plain_vocabularies(model)
+    if "tokenizer_config.json" in model.folder.files and not any(map(_ANY_VOCABULARY.search, model.folder.files)):
+        model.doubt()  # Only a tokenizer of bytes or characters does without one.
     return found
 
 
