@@ -360,7 +360,7 @@ def test_raw_bytes_after_a_plain_pickle_are_no_error(tmp_path):
 
 def test_more_plain_pickles_than_are_examined_do_not_pass_as_harmless(tmp_path):
     path = tmp_path / "in.pkl"
-    path.write_bytes(pickle.dumps({"step": 1}, 2) * 2000 + pickle.dumps(shell(tmp_path / "marker"), 2))
+    path.write_bytes(pickle.dumps(None, 2) * 100_001 + pickle.dumps(shell(tmp_path / "marker"), 2))
 
     report = scan(path)
 
