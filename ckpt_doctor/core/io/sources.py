@@ -174,7 +174,7 @@ class InMemory(Source, Reader):
         return self._data[offset : offset + length]
 
 
-class Zeros(Source, Reader):
+class Zeros(Reader, Source):  # In the other order, `Source.read` would call itself.
     """Zero bytes that lie in no file, such as padding."""
 
     path = "<zeros>"
