@@ -14,7 +14,7 @@ from ckpt_doctor.core.tensors.computed import Computed
 from ckpt_doctor.core.tensors.geometry import as_runs, boxes_of, count_runs
 from ckpt_doctor.core.tensors.operations import crop
 from ckpt_doctor.core.tensors.recipes import Run, Tensor
-from ckpt_doctor.core.tensors.tiling import TILE_BYTES, regions, tile_shape
+from ckpt_doctor.core.tensors.tiling import regions, tile_shape
 
 _TASK_BYTES = 16 << 20
 _COMPUTED_ITEMS = 1 << 21
@@ -91,7 +91,7 @@ class Schedule:
                     yield from self._sweep_rest(box.storage)
                 yield from _computed_tiles(tensor, target, offset, name)
                 continue
-            for region in regions(tensor.shape, tile_shape([tensor], TILE_BYTES, is_written=True)):
+            for region in regions(tensor.shape, tile_shape([tensor], is_written=True)):
                 yield from self._checked(Tile(crop(tensor, region), region, tensor.shape, target, offset, name))
         for storage in self._tiled_bytes:
             yield from self._sweep_rest(storage)

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
+from math import prod
 from operator import methodcaller
 from typing import Any, NamedTuple
 
@@ -175,6 +176,9 @@ class Tile(Task):
         length = len(data) // len(offsets)
         for row, offset in enumerate(offsets):
             writer.write(self.target, offset, data[row * length : (row + 1) * length])
+        is_last = all(axis.stop == size for axis, size in zip(self.region, self.shape, strict=True))
+        if is_last and len(offsets) > 1:
+            writer.send(self.offset, prod(self.shape) * part.dtype.size)
 
     def _row_offsets(self) -> list[int]:
         """Where each contiguous row of the region starts in the output. A row spans the axes from the last cut one."""
@@ -333,9 +337,12 @@ class _Writer:
         written = 0
         while written < len(data):
             written += os.pwrite(self._descriptor, data[written:], offset + written)
-        if written >= _WORTH_SENDING and sys.platform == "linux":
-            # This starts the write-back, so the disk works while we read instead of during the closing sync.
-            os.posix_fadvise(self._descriptor, offset, written, os.POSIX_FADV_DONTNEED)
+        self.send(offset, written)
+
+    def send(self, offset: int, length: int) -> None:
+        """Start the write-back of a long range, so the disk works while we read instead of during the closing sync."""
+        if length >= _WORTH_SENDING and sys.platform == "linux":
+            os.posix_fadvise(self._descriptor, offset, length, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1

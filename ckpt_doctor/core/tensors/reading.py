@@ -16,11 +16,10 @@ from ckpt_doctor.core.tensors.casting import cast
 from ckpt_doctor.core.tensors.operations import crop
 from ckpt_doctor.core.tensors.recipes import Box, Region, Run, Shape, Tensor
 from ckpt_doctor.core.tensors.strided import Watch, gather
-from ckpt_doctor.core.tensors.tiling import TILE_BYTES, regions, remote_extents, tile_shape
+from ckpt_doctor.core.tensors.tiling import regions, remote_extents, tile_shape
 from ckpt_doctor.core.tensors.views import verbatim
 
 _BAND_ITEMS = 1 << 19
-_BAND_BYTES = 2 << 20
 
 
 def bands(shape: Shape) -> Iterator[Region]:
@@ -72,8 +71,7 @@ def read_tiles(groups: Iterable[Sequence[Tensor]]) -> Iterator[Iterator[TileValu
 def _tiles(index: int, group: Sequence[Tensor]) -> Iterator[_Tile]:
     """At least one, even for empty tensors."""
     shape = group[0].shape
-    is_plain = all(tensor.runs() is not None for tensor in group)
-    extents = tile_shape(group, _BAND_BYTES if is_plain else TILE_BYTES)
+    extents = tile_shape(group)
     for region in [tuple(map(range, shape))] if extents == shape else regions(shape, extents):
         yield _Tile(index, region, [crop(tensor, region) for tensor in group])
 

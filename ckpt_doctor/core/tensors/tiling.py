@@ -8,9 +8,8 @@ from ckpt_doctor.core.io.sources import Extent
 from ckpt_doctor.core.tensors.geometry import boxes_of
 from ckpt_doctor.core.tensors.recipes import Region, Shape, Tensor
 
-TILE_BYTES = 8 << 20
-_WRITE_COST = 4
-"""How many small reads take as long as one small write."""
+_PLAIN_BYTES, _JOINED_BYTES, _TRANSPOSED_BYTES = 2 << 20, 6 << 20, 12 << 20
+"""The most in a tile. The more reads it takes, the larger it is, so that each read is longer."""
 
 
 def regions(shape: Shape, extents: Shape) -> Iterator[Region]:
@@ -21,16 +20,22 @@ def regions(shape: Shape, extents: Shape) -> Iterator[Region]:
         yield tuple(range(a, min(a + extent, size)) for a, extent, size in zip(corner, extents, shape, strict=True))
 
 
-def tile_shape(tensors: Sequence[Tensor], most_bytes: int, *, is_written: bool = False) -> Shape:
+def tile_shape(tensors: Sequence[Tensor], *, is_written: bool = False) -> Shape:
     """Choose the extents of a tile for tensors of one shape, so that it takes few reads, and few writes if written."""
     shape = tensors[0].shape
-    most_items = most_bytes // max(max(tensor.stored.size, tensor.dtype.size) for tensor in tensors)
-    if prod(shape) <= most_items:
+    item_size = max(max(tensor.stored.size, tensor.dtype.size) for tensor in tensors)
+    if prod(shape) * item_size <= _PLAIN_BYTES:
         return shape
     row_major_order = list(range(len(shape) - 1, -1, -1))
     orders = [boxes_of(tensor)[0].moving_axes or row_major_order for tensor in tensors]
+    if any(order != sorted(order, reverse=True) for order in orders):
+        most_items = _TRANSPOSED_BYTES // item_size
+    elif any(tensor.runs() is None for tensor in tensors):
+        most_items = _JOINED_BYTES // item_size
+    else:
+        most_items = _PLAIN_BYTES // item_size
     if is_written:
-        orders += [row_major_order] * _WRITE_COST
+        orders.append(row_major_order)
 
     def calls_an_item(extents: Shape) -> float:
         return sum(1 / _contiguous_items(extents, shape, order) for order in orders)
