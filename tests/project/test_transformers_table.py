@@ -48,8 +48,9 @@ def rules_with_steps():
 RULES = rules_with_steps()
 
 
-def test_the_table_uses_every_step():
-    assert {step["step"] for _, row in RULES.values() for step in row["steps"]} == set(STEPS)
+def test_the_table_uses_every_step_but_those_of_foreign_names():
+    foreign = {"halve_heads", "split_qkv", "trim", "unbind"}
+    assert {step["step"] for _, row in RULES.values() for step in row["steps"]} == set(STEPS) - foreign
 
 
 @pytest.mark.parametrize("kind", RULES)

@@ -1,6 +1,6 @@
 """The files beside the merged weights: the base's, but for the tokenizer if the adapter was saved with one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ckpt_doctor.converters.companions import copies_of
 from ckpt_doctor.converters.description import Description, describe
@@ -11,19 +11,28 @@ from ckpt_doctor.converters.precision import main_dtype
 from ckpt_doctor.converters.writers.base import OutputFile
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, warning
+from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.frameworks.libraries.checks.fixed_weights import lost_fixed_weights
 from ckpt_doctor.frameworks.libraries.peft import PEFT
+from ckpt_doctor.frameworks.libraries.sentence_transformers import files_of_modules
 from ckpt_doctor.frameworks.libraries.transformers import CONFIG
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
 
+def further_modules(merged: Merged, base: Base, adapter: Checkpoint) -> dict[str, Source]:
+    """The pooling and so on, if the adapter or else its base was saved by sentence-transformers."""
+    keeps_class = merged.config.get("architectures") == base.config.get("architectures")
+    folders = [*adapter.model_folders, *(base.checkpoint.model_folders if keeps_class else ())]
+    return next(filter(None, map(files_of_modules, folders)), {})
+
+
 def merged_files(
-    merged: Merged, base: Base, adapter: Checkpoint, output: str
+    merged: Merged, base: Base, adapter: Checkpoint, modules: Mapping[str, Source], output: str
 ) -> tuple[list[OutputFile], list[Finding]]:
     """The config, the tokenizer and so on, and what `scan` would find in them beside the merged weights."""
     description = _describe(merged, base, adapter).without(PEFT.config)
-    outputs, findings = copies_of(description.files, main_dtype(merged.outline))
+    outputs, findings = copies_of({**description.files, **modules}, main_dtype(merged.outline))
     findings += as_warnings(check_model(description, merged.outline, output))
     if merged.config.get("architectures") != base.config.get("architectures"):
         findings += _check_head(merged, adapter)

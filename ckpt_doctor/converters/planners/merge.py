@@ -26,7 +26,7 @@ _SHARD_SIZE = 5_000_000_000
 def plan_merge(conversion: Conversion) -> Plan:
     # These import numpy, which a plain copy does without.
     from ckpt_doctor.converters.merging.base import open_base
-    from ckpt_doctor.converters.merging.files import merged_files
+    from ckpt_doctor.converters.merging.files import further_modules, merged_files
     from ckpt_doctor.converters.merging.merge import merge
     from ckpt_doctor.converters.merging.settings import read_settings
 
@@ -49,9 +49,14 @@ def plan_merge(conversion: Conversion) -> Plan:
 
     merged = merge(tensors, settings, base, options.selection.dtype, checkpoint.path)
     weights = sharded(_WEIGHTS, merged.weights, options.max_shard_size or _SHARD_SIZE, SafetensorsFile)
-    companions, problems = merged_files(merged, base, checkpoint, str(destination.path))
+    modules = further_modules(merged, base, checkpoint)
+    companions, problems = merged_files(merged, base, checkpoint, modules, str(destination.path))
     problems += check_values(checkpoint, conversion.files)
     outputs = [*weights, *companions]
+    inputs += modules.values()
+    copied = {f"{name.partition('/')[0]}/" for name in modules if "/" in name}
+    remarks = [*conversion.remarks, *base.checkpoint.remarks]
+    remarks = [each for each in remarks if copied.isdisjoint(each.replace(",", "").split())]  # They were taken.
     return Plan(
         source=checkpoint.path,
         inputs=[*inputs_of(checkpoint, destination), *inputs_of(base.checkpoint, destination), *inputs],
@@ -61,7 +66,7 @@ def plan_merge(conversion: Conversion) -> Plan:
         tensors=merged.outline,
         left_out=merged.left_out,
         changes=merged.changes,
-        remarks=[*conversion.remarks, *base.checkpoint.remarks, *base.remarks(settings.base)],
+        remarks=[*remarks, *base.remarks(settings.base)],
         findings=[*conversion.findings, *base.findings, *settings.findings, *problems],
     )
 

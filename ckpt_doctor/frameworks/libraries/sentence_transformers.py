@@ -3,6 +3,7 @@
 import re
 
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.frameworks.libraries.checks.parts import check_parts, lacks_weights
 from ckpt_doctor.frameworks.libraries.library import Identity, Library
 from ckpt_doctor.frameworks.libraries.model_folder import ModelFolder
@@ -12,6 +13,8 @@ MODULES = "modules.json"
 _OWN_CONFIGS = ("config_sentence_transformers.json", "sentence_bert_config.json")
 _WITH_FILES = ("Transformer", "Pooling", "Dense")
 """The modules that cannot do without their folder. That of Normalize is empty, and Git drops it."""
+_ROUTERS = ("Router", "Asym")
+"""These have no weights of their own. Each of their modules has a folder, which is checked by itself."""
 
 
 def _check(model: ModelFolder) -> Identity | None:
@@ -26,7 +29,7 @@ def _check(model: ModelFolder) -> Identity | None:
     if not set(kinds.values()) <= {*_WITH_FILES, "Normalize"}:
         model.doubt()
     parts: list[Folder] = []
-    if "" in kinds and not lacks_weights(model, model.folder):
+    if "" in kinds and kinds[""] not in _ROUTERS and not lacks_weights(model, model.folder):
         parts.append(model.folder)
     inside = [path for path, kind in kinds.items() if path and kind in _WITH_FILES]
     parts += check_parts(model, MODULES, inside, has_no_weights=lambda path: kinds[path] == "Pooling")
@@ -34,6 +37,17 @@ def _check(model: ModelFolder) -> Identity | None:
     for part in dense:
         _check_dense(model, model.part(part))
     return Identity(None, parts=[part for part in parts if part not in dense])
+
+
+def files_of_modules(folder: Folder) -> dict[str, Source]:
+    """All that makes the model of transformers in a folder one of sentence-transformers, by relative name."""
+    kinds = _kinds_by_path(ModelFolder(folder).read(MODULES, object))
+    if kinds.get("") != "Transformer":
+        return {}
+    files = {name: folder.files[name] for name in (MODULES, *_OWN_CONFIGS) if name in folder.files}
+    for path in sorted(kinds.keys() & folder.folders.keys()):
+        files |= {f"{path}/{name}": source for name, source in folder.folders[path].files.items()}
+    return files
 
 
 def _kinds_by_path(modules: object) -> dict[str, str]:

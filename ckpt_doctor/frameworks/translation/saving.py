@@ -8,7 +8,7 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, refusal, warning
 from ckpt_doctor.core.tensors.names import unwrapping
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
-from ckpt_doctor.core.text import listed
+from ckpt_doctor.core.text import listed, quote
 from ckpt_doctor.frameworks.libraries.transformers import CONFIG
 from ckpt_doctor.frameworks.translation.architecture import Architecture, find_architecture, table
 from ckpt_doctor.frameworks.translation.foreign.family import Family, translated
@@ -54,6 +54,7 @@ def saved_model(
         return model
     if config.get("architectures") == [f"FSDP{architecture.name}"]:
         model.config = {**config, "architectures": [architecture.name]}
+    _take_out_of_wrapper(model, architecture, checkpoint)
     if architecture.find_live(model.tensors):
         _drop_copies(model, architecture, {name: name for name in model.tensors}, checkpoint.path)
         model.tensors = _like(architecture, model.tensors, origin).to_saved(model.tensors, checkpoint.path)
@@ -102,6 +103,41 @@ def unwrapped(tensors: Mapping[str, AnyTensor], path: str) -> dict[str, AnyTenso
         message = f"without {listed(renaming.parts)} some tensors would have the same name"
         raise refusal(Code.NAME_CLASH, path, message, "leave one of each pair out with --exclude")
     return renamed
+
+
+def _take_out_of_wrapper(model: SavedModel, architecture: Architecture, checkpoint: Checkpoint) -> None:
+    """Take off the attribute under which a class of the user's, such as a LightningModule, kept the model."""
+    prefixes = _wrapper_prefixes(architecture, model.tensors)
+    if not prefixes:
+        return
+    prefix = prefixes[0]
+    if all(name.startswith(prefix) for name in model.tensors):
+        model.tensors = {name.removeprefix(prefix): tensor for name, tensor in model.tensors.items()}
+        model.remarks.append(f"`{prefix}` was taken off the names, since {architecture.name} does not have it")
+        return
+    message = (
+        f"the {architecture.name} lies under {listed(f'`{each}`' for each in prefixes)} among other weights, "
+        "so from_pretrained would start it at random"
+    )
+    key = ".".join(filter(None, (checkpoint.key, "".join(unwrapping(checkpoint.weights).prefixes) + prefix[:-1])))
+    help = f"unless a class of your own will open the output, take the model alone with --key {quote(key)}"
+    model.findings.append(warning(Code.MODEL_MISMATCH, checkpoint.path, message, help))
+
+
+def _wrapper_prefixes(architecture: Architecture, names: Collection[str]) -> list[str]:
+    """The prefixes under which all of the class's fixed weights lie, if the names are not the class's as they are."""
+    config = architecture.config
+    if config.get("auto_map") or config.get("architectures") not in (None, [architecture.name]):
+        return []
+    fixed = architecture.always_built()
+    ties = architecture.ties(fixed)
+    forms = [{name, *architecture.saved_names(name)} for name in fixed if name not in ties]
+    if not forms or any(form in names for each in forms for form in each):
+        return []
+    found = {name.removesuffix(form) for name in names for form in forms[0] if name.endswith(f".{form}")}
+    if not any(name.startswith(f"{architecture.prefix}.") for name in fixed):
+        found.discard(f"{architecture.prefix}.")  # A base model takes the weights of a class with a head.
+    return sorted(start for start in found if all(any(start + form in names for form in each) for each in forms))
 
 
 def _like(architecture: Architecture, live: Collection[str], origin: Collection[str]) -> Architecture:

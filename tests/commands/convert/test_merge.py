@@ -375,3 +375,23 @@ def test_a_whole_live_state_dict_is_merged_as_its_adapter(tmp_path):
     merged(tmp_path)
 
     assert_equals_peft(adapted, kind, tmp_path)
+
+
+def test_an_adapter_of_sentence_transformers_keeps_its_pooling_and_its_dense_layer(tmp_path):
+    from peft import LoraConfig
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    saved_base(tmp_path / "base", lambda: transformers.BertModel(transformers.BertConfig(**SIZES)))
+    tokenizer = tokenizer_of(40, None)
+    tokenizer.pad_token = "w0"
+    tokenizer.save_pretrained(tmp_path / "base")
+    stack = [modules.Transformer(str(tmp_path / "base")), modules.Pooling(16, "max"), modules.Dense(16, 4)]
+    trained = SentenceTransformer(modules=stack)
+    trained.add_adapter(LoraConfig(r=2, target_modules=["value"], init_lora_weights=False))
+    trained.save(str(tmp_path / "adapter"), create_model_card=False)
+
+    result = merged(tmp_path)
+
+    assert (result.findings, result.notes) == ([], [])
+    assert_close(SentenceTransformer(str(tmp_path / "out")).encode(["w1"]), trained.encode(["w1"]))

@@ -116,6 +116,29 @@ def test_the_class_is_found_by_the_model_type_and_wrappers_come_off(tmp_path, mi
     assert "FSDP" not in Path(result.path, "config.json").read_text()
 
 
+@pytest.mark.parametrize("attribute", ["model", "net.backbone"])
+def test_the_attribute_of_a_lightning_module_comes_off(tmp_path, mixtral, attribute):
+    folder = live_folder(mixtral, tmp_path / "live")
+    torch.save({"state_dict": mixtral.state_dict(prefix=f"{attribute}."), "epoch": 3}, folder / "pytorch_model.bin")
+
+    assert_identical(exported(folder)[0], as_saved(mixtral, tmp_path / "saved"))
+
+
+@pytest.mark.parametrize(
+    "nest", [lambda weights: weights, lambda weights: {"state_dict": weights}], ids=["flat", "key"]
+)
+@pytest.mark.parametrize("wrapper", ["", "module."])
+def test_a_model_among_other_weights_gets_a_warning_whose_key_works(tmp_path, mixtral, wrapper, nest):
+    folder = live_folder(mixtral, tmp_path / "live")
+    weights = mixtral.state_dict(prefix=f"{wrapper}pretrained_model.") | {f"{wrapper}v_head.weight": torch.ones(1, 32)}
+    torch.save(nest(weights), folder / "pytorch_model.bin")
+
+    [finding] = exported(folder)[1].findings
+
+    key = finding.help.rpartition("--key ")[2]
+    assert_identical(exported(folder, key=key)[0], as_saved(mixtral, tmp_path / "saved"))
+
+
 def test_a_model_type_that_the_table_lacks_keeps_its_names_with_a_note(tmp_path, mixtral):
     live = live_folder(mixtral, tmp_path / "live")
     edit_config(live, model_type="from_the_future")

@@ -193,3 +193,14 @@ def test_an_encoder_gets_the_answer_of_sentence_transformers(tmp_path, encoder, 
 
     assert library == "sentence-transformers"
     assert loads == succeeds(lambda: SentenceTransformer(str(folder))) == (not codes) == (fault is None)
+
+
+def test_a_router_needs_no_weights_of_its_own(tmp_path, encoder):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Router
+
+    routes = [list(SentenceTransformer(str(encoder))) for _ in ("query", "document")]
+    SentenceTransformer(modules=[Router.for_query_document(*routes)]).save(str(tmp_path), create_model_card=False)
+
+    assert succeeds(lambda: SentenceTransformer(str(tmp_path)))
+    assert not problems(scan(tmp_path))
