@@ -39,7 +39,7 @@ def saved_model(
     if family := family_of(checkpoint.weights, config):
         model = _from_foreign(checkpoint, model.tensors, family, config)
         config = model.config
-    elif family := family_of(checkpoint.weights):
+    elif config and config.get("auto_map") and (family := family_of(checkpoint.weights)):
         message = f"the config is for code of its own, for which there are no rules, so {family.title}'s names are kept"
         help = "unless that code has these very names, give --config that of a model which transformers has built in"
         model.findings.append(warning(Code.LIVE_NAMES, checkpoint.path, message, help))

@@ -49,7 +49,10 @@ def test_a_pipeline_keeps_its_tree_and_draws_the_same_image(tmp_path, networks, 
     result = convert(tmp_path / "in", to, tmp_path / "out")
 
     assert contents(tmp_path / "out").keys() == contents(tmp_path / "expected").keys()
-    assert image_of(DiffusionPipeline.from_pretrained(tmp_path / "out", use_safetensors=True)) == image_of(source)
+    opened = DiffusionPipeline.from_pretrained(tmp_path / "out", use_safetensors=True)
+    assert_identical(opened.unet.state_dict(), source.unet.state_dict())
+    # The same weights, mapped from any safetensors file, can round differently in the last bit.
+    torch.testing.assert_close(image_of(opened), image_of(source), rtol=0, atol=1e-5)
     assert result.findings == scan(tmp_path / "out").findings == []
 
 

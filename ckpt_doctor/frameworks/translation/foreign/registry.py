@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from ckpt_doctor.core.tensors.names import unwrapping
+from ckpt_doctor.frameworks.translation.architecture import find_architecture
 from ckpt_doctor.frameworks.translation.foreign.decoders import CLASSES
 from ckpt_doctor.frameworks.translation.foreign.family import Family
 from ckpt_doctor.frameworks.translation.foreign.megatron import MEGATRON
@@ -21,4 +22,13 @@ def family_of(names: Collection[str], config: Config | None = None) -> Family | 
         return None
     renaming = unwrapping(names)
     plain = {renaming.apply(name) for name in names}
-    return next((family for family in FAMILIES if family.recognises(plain)), None)
+    family = next((family for family in FAMILIES if family.recognises(plain)), None)
+    return None if family and config and _are_saved_names(plain, config) else family
+
+
+def _are_saved_names(names: Collection[str], config: Config) -> bool:
+    """Whether transformers itself saves the config's class under these names, as it does Ergo under Meta's."""
+    architecture = find_architecture(config, names)
+    saved = [architecture.saved_names(name)[0] for name in architecture.always_built()] if architecture else []
+    in_layers = [name for name in saved if ".0." in name]
+    return bool(in_layers) and all(name in names for name in in_layers)
