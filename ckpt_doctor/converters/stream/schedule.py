@@ -1,7 +1,7 @@
 """Turns placed tensors into tasks that read each file in order, in large requests."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, zip_longest
+from itertools import chain, groupby, zip_longest
 from math import prod
 from operator import attrgetter
 
@@ -79,8 +79,8 @@ class Schedule:
     def tasks(self, files_at_once: int) -> Iterator[Task]:
         """Give the sweeps, taking turns among `files_at_once` inputs, and then the tiles."""
         by_source: dict[object, list[Storage]] = {}
-        for storage in self._copies:
-            by_source.setdefault(storage.source, []).append(storage)
+        for source, storages in groupby(self._copies, attrgetter("source")):
+            by_source.setdefault(source, []).extend(storages)
         sweeps = [self._sweeps(storages) for storages in by_source.values()]
         for first in range(0, len(sweeps), files_at_once):
             for round_ in zip_longest(*sweeps[first : first + files_at_once]):
@@ -139,13 +139,14 @@ class Schedule:
         most = REQUEST_BYTES if storages[0].source.is_remote else _TASK_BYTES
         for storage in sorted(storages, key=attrgetter("offset")):
             for stretch in self._stretches(storage, most):
-                length = stretch.stop - stretch.start
-                is_far = storage.offset + stretch.start > end + _GAP_WORTH_READING
-                if batch and (is_far or size + length > most or len(batch) == _STRETCHES_PER_TASK):
+                _, start, stop, _, _ = stretch
+                is_far = storage.offset + start > end + _GAP_WORTH_READING
+                if batch and (is_far or size + stop - start > most or len(batch) == _STRETCHES_PER_TASK):
                     yield Sweep(batch)
                     batch, size = [], 0
                 batch.append(stretch)
-                size, end = size + length, storage.offset + min(stretch.stop, storage.stored_size)
+                size += stop - start
+                end = storage.offset + (stop if storage.deflated_size is None else min(stop, storage.deflated_size))
         if batch:
             yield Sweep(batch)
 

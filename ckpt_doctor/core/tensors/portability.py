@@ -15,6 +15,6 @@ def why_unfit(name: str, tensor: AnyTensor) -> str | None:
         return f"{tensor.kind} in {held_by}" if held_by else tensor.kind
     if tensor.dtype.safetensors is None or (tensor.dtype == FLOAT4_PAIR and not tensor.shape):
         return tensor.dtype.name
-    if name == "__metadata__" or _SURROGATE.search(name):
+    if name == "__metadata__" or (not name.isascii() and _SURROGATE.search(name)):
         return "its name is not allowed"
     return None

@@ -137,7 +137,7 @@ class _Flattener:
         if isinstance(child, AnyTensor):
             # A module's own buffers are weights whatever they hold.
             is_loose = self._skips_training_state and type(parent) is dict
-            return is_loose and bool(_GENERATOR_KEY.fullmatch(key)) and is_generator_state(key, child)
+            return is_loose and is_generator_state(key, child) and bool(_GENERATOR_KEY.fullmatch(key))
         if not isinstance(child, (dict, list, tuple, Instance, Members)):
             return True
         if id(child) in self._entered or id(child) in self._without_tensors:

@@ -239,11 +239,12 @@ class _Archive:
             if member is not None:
                 member.key = key
                 self._used.append(member.offset)
-        get_root = described.bind(
-            self._path,
-            lambda key: self._storage(f"{folder}/{key}", described.sizes[key]),
-            partial(storage_from_bytes, self._path),
-        )
+
+        def storage_of(key: str) -> Storage:
+            name = f"{folder}/{key}"
+            return self._members.get(name) or self._storage(name, described.sizes[key])
+
+        get_root = described.bind(self._path, storage_of, partial(storage_from_bytes, self._path))
         if described.fault:
             raise CheckpointError(replace(described.fault, path=self._path))
         if self._walked_to is None and self._is_unwritten(f"{folder}/{key}" for key in described.sizes):
