@@ -20,8 +20,14 @@ def deep_codes(url):
     return [finding.code for finding in scan(url, deep=True).findings]
 
 
+def converts_rightly(url, folder):
+    convert(url, output=folder / "out.safetensors")
+    assert_identical(load_file(folder / "out.safetensors"), load_file(folder / "same.safetensors"))
+    return True
+
+
 COMMANDS = {
-    "convert": lambda url, folder: convert(url, output=folder / "out.safetensors").path,
+    "convert": converts_rightly,
     "diff": lambda url, folder: diff(url, folder / "same.safetensors").same,
     "deep": lambda url, folder: not deep_codes(url),
 }
@@ -64,9 +70,11 @@ def test_one_large_tensor_comes_on_many_connections_at_once(tmp_path, command):
         assert COMMANDS[command](f"{server.url}/in.pt", tmp_path)
 
 
-@pytest.mark.parametrize(("command", "times"), [("convert", 2), ("diff", 1), ("deep", 1)])
-def test_a_large_transposed_tensor_comes_at_most_twice(tmp_path, command, times):
-    size = saved_twice(tmp_path, {"weight": torch.rand(2500, 2400).T})
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize(("stored", "by_convert"), [((2500, 2400), 1), ((64, 100_000), 2)], ids=["square", "long rows"])
+def test_a_large_transposed_tensor_comes_at_most_twice(tmp_path, command, stored, by_convert):
+    size = saved_twice(tmp_path, {"weight": torch.rand(stored).T})
+    times = by_convert if command == "convert" else 1
 
     with serving(tmp_path) as server:
         assert COMMANDS[command](f"{server.url}/in.pt", tmp_path)

@@ -75,6 +75,8 @@ def _locally(schedule: Schedule, jobs: int | None, with_crcs: bool) -> Generator
 
 
 def _default_jobs(schedule: Schedule) -> int:
+    if schedule.computes_from_remote:
+        return REQUESTS_AT_ONCE  # A formula's reads are not fetched ahead, so each thread is one connection.
     if schedule.is_remote:
         return DEFAULT_JOBS
     # With more threads than cores, some spin on the output file's lock while its holder waits for a core.

@@ -72,6 +72,11 @@ class Schedule:
     def is_remote(self) -> bool:
         return any(storage.source.is_remote for storage in (*self._copies, *self._tiled_bytes))
 
+    @property
+    def computes_from_remote(self) -> bool:
+        computed = (inputs for _, placement, inputs in self._tiled if isinstance(placement.tensor, Computed))
+        return any(piece.storage.source.is_remote for each in chain.from_iterable(computed) for piece in each.pieces)
+
     def holder(self, storage: Storage) -> str:
         """The name of a tensor that lies in the storage."""
         return self._copies[storage][0].name if storage in self._copies else self._tiled_names[storage]

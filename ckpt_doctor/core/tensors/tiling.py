@@ -10,6 +10,8 @@ from ckpt_doctor.core.tensors.recipes import Region, Shape, Tensor
 
 _PLAIN_BYTES, _JOINED_BYTES, _TRANSPOSED_BYTES = 2 << 20, 6 << 20, 12 << 20
 """The most in a tile. The more reads it takes, the larger it is, so that each read is longer."""
+_REMOTE_WEIGHT = 16
+"""Scattered remote bytes take a second download and a temporary file, which is worth many more local calls."""
 
 
 def regions(shape: Shape, extents: Shape) -> Iterator[Region]:
@@ -27,7 +29,9 @@ def tile_shape(tensors: Sequence[Tensor], *, is_written: bool = False) -> Shape:
     if prod(shape) * item_size <= _PLAIN_BYTES:
         return shape
     row_major_order = list(range(len(shape) - 1, -1, -1))
-    orders = [boxes_of(tensor)[0].moving_axes or row_major_order for tensor in tensors]
+    boxes = [boxes_of(tensor)[0] for tensor in tensors]
+    orders = [box.moving_axes or row_major_order for box in boxes]
+    weights = [_REMOTE_WEIGHT if box.storage.source.is_remote else 1 for box in boxes]
     if any(order != sorted(order, reverse=True) for order in orders):
         most_items = _TRANSPOSED_BYTES // item_size
     elif any(tensor.runs() is None for tensor in tensors):
@@ -36,14 +40,17 @@ def tile_shape(tensors: Sequence[Tensor], *, is_written: bool = False) -> Shape:
         most_items = _PLAIN_BYTES // item_size
     if is_written:
         orders.append(row_major_order)
+        weights.append(1)
 
-    def calls_an_item(extents: Shape) -> float:
-        return sum(1 / _contiguous_items(extents, shape, order) for order in orders)
+    def cost_of_an_item(extents: Shape) -> float:
+        return sum(
+            weight / _contiguous_items(extents, shape, order) for order, weight in zip(orders, weights, strict=True)
+        )
 
     extents = shape
     while prod(extents) > most_items:
         axes = [axis for axis, size in enumerate(extents) if size > 1]
-        extents = min((_halved(extents, axis) for axis in axes), key=calls_an_item)
+        extents = min((_halved(extents, axis) for axis in axes), key=cost_of_an_item)
     return extents
 
 
