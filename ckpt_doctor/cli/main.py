@@ -40,17 +40,14 @@ class _Program(click.Group):
                 stream.reconfigure(errors="backslashreplace")
         # A large checkpoint is millions of objects that live to the end, and the collector would keep visiting them.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-        atexit.register(gc.freeze)
         try:
             return super().invoke(ctx)
         except CheckpointError as failure:
             finding, is_usage = failure.finding, isinstance(failure, UsageError)
         except MemoryError:
             help = "run it with more memory, or lower a limit to be refused sooner: --limit nodes=1000000"
-            finding, is_usage = (
-                error(Code.OVER_LIMIT, ".", "the file's description does not fit in memory", help),
-                False,
-            )
+            finding = error(Code.OVER_LIMIT, ".", "the file's description does not fit in memory", help)
+            is_usage = False
         fail(ctx, finding)
         # For these two, 1 is an answer: the checkpoints differ, or there is none to resume from.
         ctx.exit(2 if is_usage or ctx.invoked_subcommand in ("diff", "latest") else 1)

@@ -29,18 +29,51 @@ limits = click.option(
     multiple=True,
     metavar="NAME=VALUE",
     callback=_parse_limits,
-    help=f"Change a limit on input: {', '.join(DEFAULTS)}.",
+    help=f"Change a limit on the size of the input. NAME is one of {', '.join(DEFAULTS)}.",
 )
-torch = click.option("--torch", metavar="X.Y", help="The torch release. Default: the installed one, else the newest.")
-trust = click.option("--trust", multiple=True, metavar="PATTERN", help="Trust unknown globals that match this glob.")
+torch = click.option(
+    "--torch",
+    metavar="X.Y",
+    help="The torch release that must load the files. Default: the installed one, else the newest.",
+)
+trust = click.option(
+    "--trust",
+    multiple=True,
+    metavar="PATTERN",
+    help="Trust the unknown classes and functions that match, such as 'mypackage.*'.",
+)
 key = click.option("--key", metavar="DOTTED.PATH", help="Where the weights sit in the file, such as state_dict.")
-tag = click.option("--tag", metavar="TAG", help="A DeepSpeed tag. Default: the one that `latest` names.")
+tag = click.option(
+    "--tag",
+    metavar="TAG",
+    help="The DeepSpeed save to take, such as global_step500. Default: the one that the file `latest` names.",
+)
 weights = click.option(
     "--weights",
     type=click.Choice(["auto", "master", "module"]),
     default="auto",
-    help="ZeRO's fp32 masters, or the 16-bit copy. auto: the masters where there are any.",
+    help="Which of ZeRO's weights to take. master: the fp32 weights in the optimizer files. module: the 16-bit "
+    "weights. auto, the default: the fp32 weights if there are any.",
 )
+python = click.option("--python", metavar="EXE", help="The Python for --verify. Default: the active environment's.")
+dry_run = click.option("--dry-run", is_flag=True, help="Check and plan, but write nothing.")
+force = click.option("--force", is_flag=True, help="Replace existing output.")
+jobs = click.option(
+    "--jobs",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="The number of threads. The default suits a local disk; raise it on a network file system.",
+)
+dask = click.option("--dask", metavar="ADDRESS", help="Run on the Dask cluster with this scheduler.")
+
+
+def shown(path: str) -> str:
+    """A path as it may be printed, which for a URL is without its login and query."""
+    if "://" not in path:
+        return path
+    from ckpt_doctor.backends.remote.errors import without_secrets  # It brings http.client.
+
+    return without_secrets(path)
 
 
 def repeated(given: dict[str, Any]) -> list[str]:

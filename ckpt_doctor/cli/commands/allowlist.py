@@ -24,7 +24,7 @@ from ckpt_doctor.core.text import counted
 @options.trust
 @click.option("--stand-ins", is_flag=True, help="Register inert classes, so that no other package is needed.")
 @click.option("--verify", is_flag=True, help="Run the code and the real torch.load in a subprocess.")
-@click.option("--python", metavar="EXE", help="The Python for --verify. Default: the active environment's.")
+@options.python
 @options.as_json
 @options.limits
 @click.pass_context

@@ -43,9 +43,11 @@ def latest(ctx: click.Context, run: str, deep: bool, as_json: bool, limits: dict
     elif report.path is not None:
         click.echo(os.fsencode(report.path))  # A shell needs the name's own bytes.
     if report.path is None:
+        shown = options.shown(run)
         cures = (finding.help.command for each in point.skipped for finding in each.obstacles)
         is_curable = any(isinstance(cure, Command) and cure.verb == "repair" for cure in cures)
-        say("No checkpoint there can be resumed." + (" See what can be cured:" if is_curable else ""), err=True)
+        say(f"No checkpoint in {shown} can be resumed.", err=True)
         if is_curable:
-            say(f"  {command('repair', run)}", err=True, bold=True)
+            say("See what can be cured:", err=True)
+            say(f"  {command('repair', shown)}", err=True, bold=True)
         ctx.exit(1)

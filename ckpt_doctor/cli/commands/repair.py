@@ -5,7 +5,6 @@ from typing import Any
 import click
 
 from ckpt_doctor.api import repair as api
-from ckpt_doctor.backends.remote.errors import without_secrets
 from ckpt_doctor.cli import options
 from ckpt_doctor.cli.render.repair_text import print_report
 from ckpt_doctor.cli.render.terminal import print_json, progress_bar
@@ -15,9 +14,16 @@ from ckpt_doctor.cli.render.terminal import print_json, progress_bar
 @click.argument("path", type=options.PATH)
 @click.option("-o", "--output", type=options.PATH, metavar="DIR", help="Write a complete repaired copy there.")
 @click.option("--in-place", is_flag=True, help="Repair PATH itself. Each replaced file is kept as NAME.bak.")
-@click.option("--log", type=options.PATH, metavar="FILE", help="The run's console output, for the history.")
-@click.option("--allow-lossy", is_flag=True, help="Also apply the cures that give something up.")
-@click.option("--transformers", metavar="X.Y", help="Write the state for this release. Default: the one that saved it.")
+@click.option(
+    "--log",
+    type=options.PATH,
+    metavar="FILE",
+    help="The run's console output, from which the history of the loss is rebuilt.",
+)
+@click.option("--allow-lossy", is_flag=True, help="Also apply the cures that lose something, such as tensors.")
+@click.option(
+    "--transformers", metavar="X.Y", help="Write trainer_state.json for this release. Default: the one that saved it."
+)
 @options.verbose
 @options.torch
 @options.trust
@@ -50,7 +56,7 @@ def _repeated(flags: dict[str, Any]) -> list[str]:
     log = flags["log"]
     words = []
     if log:
-        words += ["--log", without_secrets(log) if "://" in log else log]
+        words += ["--log", options.shown(log)]
     if flags["transformers"]:
         words += ["--transformers", flags["transformers"]]
     words += options.repeated(flags)

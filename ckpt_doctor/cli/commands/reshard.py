@@ -10,23 +10,23 @@ from ckpt_doctor.cli.render.reshard_text import print_summary
 from ckpt_doctor.cli.render.terminal import grouped, print_finding, print_json, progress_bar
 
 
-@click.command()
+@click.command(short_help="Rewrite a DeepSpeed checkpoint for another number of GPUs.")
 @click.argument("paths", nargs=-1, type=options.PATH, metavar="[PATH]...")
 @click.option("--world-size", type=int, required=True, metavar="N", help="The number of GPUs, in all, to resume on.")
 @click.option("--stage", type=int, metavar="S", help="The new ZeRO stage, or 0 for Trainer without DeepSpeed.")
 @click.option("-o", "--output", type=options.PATH, required=True, help="The folder to write.")
 @options.tag
-@click.option("--dry-run", is_flag=True, help="Check and plan, but write nothing.")
-@click.option("--force", is_flag=True, help="Replace existing output.")
-@click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Threads that read and write.")
-@click.option("--dask", metavar="ADDRESS", help="Run on the Dask cluster with this scheduler.")
+@options.dry_run
+@options.force
+@options.jobs
+@options.dask
 @options.limits
 @options.as_json
 def reshard(paths: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     """Write a DeepSpeed checkpoint for another number of GPUs or ZeRO stage.
 
     Stock DeepSpeed, Trainer or accelerate resumes the result, optimizer included. The summary says how to keep the
-    global batch. Several PATHs are the per-node parts of one checkpoint. Exits with 0 exactly when the output was
+    global batch. Several PATHs are the per-node parts of one checkpoint. The exit code is 0 if the output was
     written.
 
     \b

@@ -15,19 +15,35 @@ from ckpt_doctor.loaders.discovery.survey import as_paths
 _FAILING = {"error": {Severity.ERROR}, "warning": {Severity.ERROR, Severity.WARNING}, "never": set()}
 
 
-@click.command()
+@click.command(short_help="Say whether a checkpoint will load and resume.")
 @click.argument("paths", nargs=-1, type=options.PATH, metavar="[PATH]...")
-@click.option("--format", "style", type=click.Choice(["text", "json", "sarif"]), default="text", help="The report.")
-@click.option("--deep", is_flag=True, help="Also read every byte: CRCs, NaN and infinity.")
-@click.option("--verify", is_flag=True, help="Have your transformers compare every name and shape, in a subprocess.")
-@click.option("--python", metavar="EXE", help="The Python for --verify. Default: the active environment's.")
+@click.option(
+    "--format", "style", type=click.Choice(["text", "json", "sarif"]), default="text", help="The format of the report."
+)
+@click.option("--deep", is_flag=True, help="Read every byte, to check the checksums and find NaN and infinity.")
+@click.option(
+    "--verify", is_flag=True, help="Have your transformers build the model, and compare every name and shape."
+)
+@options.python
 @options.trust
-@click.option("--fail-on", type=click.Choice(list(_FAILING)), default="error", help="What makes the exit code 1.")
-@click.option("--strict", is_flag=True, help="Pass over only .git, and fail on code that cannot be examined.")
-@click.option("--exclude", multiple=True, metavar="GLOB", help="Pass over the files and folders that match.")
-@click.option("--ignore", multiple=True, metavar="CODE", help="Waive the findings with this code.")
-@click.option("--baseline", type=options.PATH, metavar="REPORT.json", help="Waive the findings of this earlier report.")
-@click.option("--allow-empty", is_flag=True, help="Pass a path that holds no checkpoint.")
+@click.option(
+    "--fail-on",
+    type=click.Choice(list(_FAILING)),
+    default="error",
+    help="Exit with 1 on a finding of this severity or worse. Default: error.",
+)
+@click.option(
+    "--strict", is_flag=True, help="Skip nothing but .git, and fail if a file that could run code cannot be examined."
+)
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Skip the files and folders that match.")
+@click.option("--ignore", multiple=True, metavar="CODE", help="Do not fail on findings with this code.")
+@click.option(
+    "--baseline",
+    type=options.PATH,
+    metavar="REPORT.json",
+    help="Do not fail on the findings of this earlier JSON report.",
+)
+@click.option("--allow-empty", is_flag=True, help="Do not fail on a path that holds no checkpoint.")
 @options.verbose
 @options.torch
 @options.limits
@@ -49,7 +65,7 @@ def scan(
 ) -> None:
     """Say whether a checkpoint will load and resume, and what is wrong if not.
 
-    Reads the files' descriptions and a few values of each weight, whatever their size.
+    It reads only the files' headers and a few values of each weight, so it is quick at any size.
 
     \b
     Examples:
@@ -76,9 +92,8 @@ def scan(
 
 
 def _print_text(scanned: Scan, paths: list[str], verbose: bool, is_deep: bool, flags: list[str]) -> None:
-    from ckpt_doctor.backends.remote.errors import without_secrets
     from ckpt_doctor.cli.render.scan.brief import print_brief
     from ckpt_doctor.cli.render.scan.detail import print_detail
 
-    paths = [without_secrets(path) if "://" in path else path for path in paths]
+    paths = [options.shown(path) for path in paths]
     (print_detail if verbose else print_brief)(scanned, paths, is_deep=is_deep, flags=flags)

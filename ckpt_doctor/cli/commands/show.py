@@ -8,7 +8,7 @@ from ckpt_doctor.cli import options
 from ckpt_doctor.cli.render.terminal import print_json, progress_bar
 
 
-@click.command()
+@click.command(short_help="Show what is inside a checkpoint, a run or a file.")
 @click.argument("path", type=options.PATH, default=".")
 @click.option("--key", metavar="DOTTED.PATH", help="Open this part, such as hyper_parameters or model.layers.0.")
 @click.option("--stats", is_flag=True, help="Read the tensors for their min, max, mean, NaN and infinity.")

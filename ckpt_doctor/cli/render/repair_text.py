@@ -62,6 +62,8 @@ def _headline(report: api.RepairReport, permitted: int) -> str:
     if not report.cures:
         copied = f" Copied to {report.output}." if report.output not in (None, report.path) else ""
         return (f"Cannot be repaired: {errors} that no cure fits." if report.errors else "Nothing to repair.") + copied
+    if report.output is None and report.errors and not _answers_an_error(report):
+        return f"Cannot be repaired: {errors} that no cure fits. The plan cures lesser faults."
     if report.output is None:
         return f"{counted(len(report.cures), 'cure')} planned. Nothing has been changed."
     if report.errors:
@@ -69,6 +71,10 @@ def _headline(report: api.RepairReport, permitted: int) -> str:
     if report.resume_from:
         return f"Repaired: {report.resume_from} can be resumed."
     return f"Repaired: no error is left in {report.output}."
+
+
+def _answers_an_error(report: api.RepairReport) -> bool:
+    return any(cure.code == error.code or cure.path == error.path for cure in report.cures for error in report.errors)
 
 
 def _print_findings(findings: list[Finding], verbose: bool) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import click
 
+from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.core.findings import Finding, Severity
 from ckpt_doctor.core.help import Help
 from ckpt_doctor.core.parallel import Progress
@@ -108,7 +109,7 @@ def print_json(result: Any) -> None:
 def fail(ctx: click.Context, finding: Finding) -> None:
     print_finding(finding, err=True)
     if ctx.meta.get(WANTS_JSON):
-        print_json({"schema_version": 1, "findings": [finding]})
+        print_json({"schema_version": SCHEMA_VERSION, "findings": [finding]})
 
 
 @contextmanager

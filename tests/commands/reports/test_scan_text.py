@@ -37,6 +37,29 @@ def test_the_command_for_several_sets_of_weights_works(tmp_path):
     assert run(*cure).exit_code == 0
 
 
+def without_a_rank(tmp_path):
+    folder = copy_of("hf-zero3-w8-llama", tmp_path)
+    (lost,) = folder.rglob("*rank_6_*optim_states.pt")
+    lost.unlink()
+    return folder, lost.name
+
+
+def test_a_missing_file_is_named_once(tmp_path):
+    folder, name = without_a_rank(tmp_path)
+
+    assert run("scan", folder).stdout.count(name) == 1
+
+
+def test_a_plan_that_cures_no_error_says_so_first(tmp_path):
+    folder, _ = without_a_rank(tmp_path)
+
+    plan = run("repair", folder)
+
+    assert plan.stdout.startswith("Cannot be repaired")
+    assert "rng_state" in plan.stdout
+    assert run("repair", folder, "--in-place").exit_code == 1
+
+
 def test_the_command_for_two_nodes_works(tmp_path):
     first, second = copy_of("fsdp2-per-rank-w3", tmp_path), tmp_path / "node1"
     second.mkdir()

@@ -31,8 +31,17 @@ def events_of(findings: Iterable[Finding], saves: list[Save], base: str) -> list
         if isinstance(key, Save) and len(group) > 1:
             events.append(Event(group, _cut_off(group, key, base)))
         else:
-            events.append(Event(group, _prefixed(_places(group, base), _message(group))))
+            events.append(Event(group, _told(group, base)))
     return events
+
+
+def _told(findings: list[Finding], base: str) -> str:
+    """The place and the message. A message that starts with its file's name gets only the folder before it."""
+    place, message = _places(findings, base), _message(findings)
+    folder, slash, name = place.rpartition("/")
+    if message.startswith(f"{name} "):
+        return f"{folder}{slash}{message}"
+    return _prefixed(place, message)
 
 
 def _cut_off(findings: list[Finding], save: Save, base: str) -> str:
@@ -45,7 +54,7 @@ def _message(findings: list[Finding]) -> str:
     first = findings[0].message
     if all(finding.message == first for finding in findings):
         return first
-    return f"{counted(len(findings), 'file')} alike; in the first, {first}"
+    return f"{first} (this is the first of {len(findings):,} such findings)"
 
 
 def _places(findings: list[Finding], base: str) -> str:

@@ -38,6 +38,7 @@ from ckpt_doctor.loaders.layouts.flattening import is_module
 from ckpt_doctor.pickles.writer import fits_long1
 
 _ALWAYS_PLAIN = frozenset({type(None), bool, float, str})
+_LISTED_KEY = "the same state with a list in place of its array"
 _SPARSE = "torch._utils._rebuild_sparse_tensor"
 _TENSOR_PROPERTIES = frozenset({"data", "device", "dtype", "grad", "layout", "name", "requires_grad", "shape", "T"})
 
@@ -129,12 +130,10 @@ class _Reducer(Rewriter):
             case ("MT19937", Array() as key, *rest) if type(value) is tuple:
                 # numpy's `set_state` takes a list in any release, and Trainer calls it on resuming.
                 words = for_array(key, self.path, self._allowance).value
-                return Substitute(("MT19937", words, *rest), "one whose key is a list", is_lossless=True)
+                return Substitute(("MT19937", words, *rest), _LISTED_KEY, is_lossless=True)
             case {"bit_generator": "MT19937", "state": {"key": Array() as key} as state} if type(value) is dict:
                 words = for_array(key, self.path, self._allowance).value
-                return Substitute(
-                    value | {"state": state | {"key": words}}, "one whose key is a list", is_lossless=True
-                )
+                return Substitute(value | {"state": state | {"key": words}}, _LISTED_KEY, is_lossless=True)
             case Array():
                 tensor = None if value.is_scalar else value.as_tensor(self.path)
                 if tensor is not None and allows(f"torch.{tensor.dtype}"):
