@@ -275,6 +275,14 @@ def test_a_padded_vocabulary_and_a_tied_head_load(tmp_path):
     assert answer(saved(tmp_path, tokens=33, tie_word_embeddings=True)) == (True, [])
 
 
+def test_a_t5_with_a_head_of_its_own_loads_as_flan_t5_is_published(tmp_path):
+    edit_json(saved(tmp_path, "T5ForConditionalGeneration") / "config.json", tie_word_embeddings=False)
+    edit_weights(tmp_path / "model.safetensors", lambda weights: weights | {"lm_head.weight": torch.ones(40, 8)})
+
+    assert really_loads(tmp_path, "T5ForConditionalGeneration")
+    assert answer(tmp_path) == (True, [])
+
+
 def test_extra_prediction_layers_are_no_fault(tmp_path):
     edit_json(saved(tmp_path) / "config.json", num_hidden_layers=1, num_nextn_predict_layers=1)
 

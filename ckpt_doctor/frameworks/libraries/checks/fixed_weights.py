@@ -13,6 +13,8 @@ def lost_fixed_weights(config: Config, names: Collection[str]) -> list[str]:
         return []
     needed = architecture.always_built(names)
     present = {name for name in needed if _is_saved(name, architecture, names)}
+    if "shared.weight" in names:  # Flan-T5 unties only its head, though its config unties all.
+        present |= {"encoder.embed_tokens.weight", "decoder.embed_tokens.weight"}
     ties = architecture.ties({*needed, *names})
     present |= {ties[name] for name in ties if name in present or name in names}
     present |= {name for name in ties if ties[name] in present or ties[name] in names}
