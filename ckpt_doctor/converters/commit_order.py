@@ -57,7 +57,7 @@ def rivals_of(weights: Path) -> list[str]:
     if own.format == "torch":
         rivals += [name for name, file in present.items() if file == own._replace(format="safetensors")]
     if own.library is TRANSFORMERS and not own.variant and os.path.lexists(weights.with_name(PEFT.config)):
-        rivals += [PEFT.config, *(name for name, file in present.items() if file.library is PEFT and not file.variant)]
+        rivals += [PEFT.config, *(name for name, file in present.items() if file.is_adapter and not file.variant)]
     return rivals
 
 

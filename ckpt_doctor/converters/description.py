@@ -16,7 +16,7 @@ from ckpt_doctor.core.io.sources import InMemory, Source
 from ckpt_doctor.frameworks.libraries.diffusers import DIFFUSERS
 from ckpt_doctor.frameworks.libraries.library import Library
 from ckpt_doctor.frameworks.libraries.peft import PEFT
-from ckpt_doctor.frameworks.libraries.transformers import CONFIG, TRANSFORMERS
+from ckpt_doctor.frameworks.libraries.transformers import CONFIG, OTHER_FILES, TRANSFORMERS
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.survey import locate
 from ckpt_doctor.loaders.formats.detection import FileCache
@@ -99,11 +99,11 @@ def describe(model_folders: Sequence[Folder], given: str | None = None) -> Descr
 def is_describing(name: str) -> bool:
     """Whether a file of this name, in a model's folder, says something about the weights there."""
     is_trainers = name in (names.TRAINER_STATE, "training_args.json")
-    return model_file(name) is None and (is_trainers or TRANSFORMERS.reads(name))
+    return model_file(name) is None and (is_trainers or bool(OTHER_FILES.fullmatch(name)))
 
 
 def _describing(folder: Folder) -> dict[str, Source]:
-    found = {name: source for name, source in folder.files.items() if TRANSFORMERS.reads(name)}
+    found = {name: source for name, source in folder.files.items() if OTHER_FILES.fullmatch(name)}
     if _CHAT_TEMPLATES in folder.folders:
         templates = folder.folders[_CHAT_TEMPLATES].files
         found |= {f"{_CHAT_TEMPLATES}/{name}": each for name, each in templates.items() if name.endswith(".jinja")}

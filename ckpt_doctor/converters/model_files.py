@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-from ckpt_doctor.frameworks.libraries.diffusers import DIFFUSERS
 from ckpt_doctor.frameworks.libraries.library import Library
-from ckpt_doctor.frameworks.libraries.peft import PEFT
-from ckpt_doctor.frameworks.libraries.transformers import TRANSFORMERS
+from ckpt_doctor.frameworks.libraries.registry import LIBRARIES
 from ckpt_doctor.loaders.discovery.names import unsharded_name
 
 _FORMATS = ("safetensors", "torch")
@@ -19,6 +17,10 @@ class ModelFile(NamedTuple):
     variant: str = ""
 
     @property
+    def is_adapter(self) -> bool:
+        return self.library.opens_adapters
+
+    @property
     def name(self) -> str:
         stem, _, suffix = self.library.weights_file(self.format).partition(".")
         return f"{stem}.{self.variant}.{suffix}" if self.variant else f"{stem}.{suffix}"
@@ -29,7 +31,7 @@ def model_file(name: str) -> ModelFile | None:
     stem, *variant, suffix = (unsharded_name(name) or name).split(".") if "." in name else ("", "")
     if len(variant) > 1 or variant in (["safetensors"], ["bin"], [""]):
         return None
-    for library in (TRANSFORMERS, PEFT, DIFFUSERS):
+    for library in reversed(LIBRARIES):  # Where two share a name, it goes to the more general, which comes later.
         for format in _FORMATS:
             if library.weights_file(format) == f"{stem}.{suffix}":
                 return ModelFile(library, format, "".join(variant))

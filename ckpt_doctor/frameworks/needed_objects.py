@@ -10,6 +10,7 @@ from ckpt_doctor.core.tensors.recipes import SpecialTensor, Tensor
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.core.values.torch_constants import is_counter, is_torch_constant
 from ckpt_doctor.core.values.tree import Array, Instance, Symbol, Value, walk
+from ckpt_doctor.frameworks.loops.lightning import is_saved_by_lightning
 
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
@@ -36,7 +37,7 @@ def find_need(root: Value) -> Need | None:
 
 def _lightning(root: Value) -> Iterator[str]:
     """The hyperparameters go to the module's constructor as they are."""
-    if not (isinstance(root, dict) and "pytorch-lightning_version" in root):
+    if not is_saved_by_lightning(root):
         return
     for key in _HYPERPARAMETERS:
         settings = root.get(key)
@@ -60,7 +61,9 @@ def _object_name(value: Value) -> str | None:
 
 def _ultralytics(root: Value) -> Iterator[str]:
     """The file holds whole modules, and no config to build them from. YOLOv5's classes lie in `models`."""
-    for key in ("ema", "model") if isinstance(root, dict) else ():
+    if not isinstance(root, dict):
+        return
+    for key in ("ema", "model"):
         module = root.get(key)
         if isinstance(module, Instance) and module.name.startswith(("ultralytics.", "models.yolo.")):
             yield module.name

@@ -11,11 +11,10 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import misuse, refusal
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.values.tree import Ordered, Value
+from ckpt_doctor.frameworks.loops.lightning import META, VERSION, is_saved_by_lightning
 from ckpt_doctor.frameworks.needed_objects import find_need
 from ckpt_doctor.loaders.formats.file import File
 
-_VERSION = "pytorch-lightning_version"
-_META = "meta.pt"
 _WRAPPER = "_forward_module."
 """Lightning 1.8 to 2.0 wrapped the module that it gave to DeepSpeed."""
 _NOT_CARRIED_OVER = frozenset(
@@ -64,13 +63,13 @@ def plan_lightning(conversion: Conversion) -> Plan:
 def _header_file(conversion: Conversion) -> File:
     """The file with Lightning's own entries: its version, the step, the hyperparameters and so on."""
     checkpoint = conversion.checkpoint
-    beside = [folder.files[_META] for folder in checkpoint.model_folders if _META in folder.files]
+    beside = [folder.files[META] for folder in checkpoint.model_folders if META in folder.files]
     for file in (*checkpoint.files, *map(conversion.files.load, beside)):
         if file.source in beside:
             file.require_intact()
-        if isinstance(file.root, dict) and _VERSION in file.root:
+        if is_saved_by_lightning(file.root):
             return file
-    lacks = f"no {_META}, which Lightning writes last" if checkpoint.kind == "dcp" and not beside else f"no {_VERSION}"
+    lacks = f"no {META}, which Lightning writes last" if checkpoint.kind == "dcp" and not beside else f"no {VERSION}"
     help = Help(
         "if Lightning did not save it, write its weights alone", command("convert", checkpoint.path, "--to", "torch")
     )

@@ -94,7 +94,7 @@ def plan_parts(conversion: Conversion) -> Plan:
     for part in parts:
         export = _export(part, conversion)
         plan = _with_part(plan, part, export, _inside(root, part.folder))
-        if not part.file.variant and part.file.library is not PEFT:
+        if not part.file.variant and not part.file.is_adapter:
             dtypes[part.folder.path] = main_dtype(export.selected.tensors)
 
     outputs, left_out, findings = list(plan.outputs), list(plan.left_out), list(plan.findings)
@@ -112,7 +112,7 @@ def plan_parts(conversion: Conversion) -> Plan:
 
 
 def _export(part: _Part, conversion: Conversion) -> Export:
-    checkpoint, is_adapter = part.checkpoint, part.file.library is PEFT
+    checkpoint, is_adapter = part.checkpoint, part.file.is_adapter
     description = describe([part.folder])
     if not is_adapter:
         description = description.without(PEFT.config)

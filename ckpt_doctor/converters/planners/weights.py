@@ -86,7 +86,7 @@ def _model_file(conversion: Conversion, description: Description, adapter: Adapt
     source = model_file(conversion.checkpoint.files[0].source.name)
     if source is None:
         return ModelFile(description.library, format)
-    if source.library is not PEFT and description.config:
+    if not source.is_adapter and description.config:
         is_known = "model_type" in description.config or "_class_name" in description.config
         source = source._replace(library=description.library) if is_known else source
     return source._replace(format=format)
@@ -98,7 +98,7 @@ def _description_for(
     """Only one of the two configs may lie in a folder, or `from_pretrained` looks for both kinds of weights."""
     if conversion.options.with_state:
         return description
-    if file.library is not PEFT:
+    if not file.is_adapter:
         return description.without(PEFT.config)
     files = dict(description.without(CONFIG).files)
     if adapter and adapter.config:
@@ -111,7 +111,6 @@ def _with_weights(
 ) -> tuple[Plan, Description]:
     """The plan with the weight files, and the files that describe those."""
     options, checkpoint, destination = conversion.options, conversion.checkpoint, plan.destination
-    is_adapter = file.library is PEFT
     export = export_weights(
         checkpoint,
         destination.path.name if destination.is_file else file.name,
@@ -119,7 +118,7 @@ def _with_weights(
         options,
         conversion.files,
         adapter=adapter,
-        may_shard=not is_adapter,  # PEFT reads no shards.
+        may_shard=not file.is_adapter,  # PEFT reads no shards.
     )
     if destination.is_file and len(export.outputs) > 1:
         raise misuse("-o", f"--max-shard-size asks for {len(export.outputs) - 1} files", "give a folder")
@@ -130,10 +129,10 @@ def _with_weights(
         plan = replace(plan, inputs=[*plan.inputs, *filter(None, (adapter.frozen_source, adapter.config))])
         if not adapter.missing:
             findings = list(map(_for_whole_adapter, findings))
-    if is_adapter:
+    if file.is_adapter:
         findings += _base_in_destination(plan)
     if not destination.is_file:
-        if not is_adapter:
+        if not file.is_adapter:
             findings += _peft_model_as_whole(plan, options.to)
         findings += _without_config(conversion, file, export.description)
         if not export.is_foreign:
@@ -179,7 +178,7 @@ def _without_config(conversion: Conversion, file: ModelFile, description: Descri
     path, config = conversion.checkpoint.path, file.library.config
     if config in description.files or (conversion.destination.path / config).exists():
         return []
-    if file.library is PEFT:
+    if file.is_adapter:
         message = f"it is a PEFT adapter without its {config}, which has settings that the weights do not show"
         help = f"give the run's {config} with --config, or name one file with -o to get all the live tensors"
         if conversion.options.to == "hf":
@@ -196,7 +195,7 @@ def _folder_hints(conversion: Conversion, file: ModelFile, description: Descript
     if file.variant:
         hints.append(f"this is the variant {quote(file.variant)}, which from_pretrained opens only if given variant=")
     has_config = CONFIG in description.files or (conversion.destination.path / CONFIG).exists()
-    if not has_config and file.library is not PEFT and conversion.options.to != "hf":
+    if not has_config and not file.is_adapter and conversion.options.to != "hf":
         hints.append(f"the folder has no {CONFIG}; for from_pretrained, add --config with the base model's folder")
     return hints
 

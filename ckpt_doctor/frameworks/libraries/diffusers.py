@@ -1,6 +1,5 @@
 """What `from_pretrained` of diffusers makes of a pipeline, or of one of its models."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -136,7 +135,6 @@ DIFFUSERS = Library(
     "diffusers",
     config=CONFIG,
     weights_files=_WEIGHTS_FILES,
-    other_files=re.compile(r"(?:\w+_)?config\.json|model_index\.json|\w+\.py"),
     recognises=_recognises,
     check=_check,
 )

@@ -1,6 +1,5 @@
 """A library that opens models, and what it would make of one folder."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -58,8 +57,6 @@ class Library:
     """The name of the file that describes one of its models."""
     weights_files: tuple[str, str]
     """What it calls the weights in safetensors, which it prefers, and in torch's format."""
-    other_files: re.Pattern[str]
-    """The names of the files beside the weights that belong to the model."""
     recognises: Callable[[Folder], bool]
     """Whether the folder may be one of its models, going by the names in it."""
     check: Callable[[ModelFolder], Identity | None]
@@ -69,6 +66,3 @@ class Library:
     def weights_file(self, to: str) -> str:
         """The name that it opens weights by, in the format `safetensors` or `torch`."""
         return self.weights_files[0 if to == "safetensors" else 1]
-
-    def reads(self, name: str) -> bool:
-        return self.other_files.fullmatch(name) is not None

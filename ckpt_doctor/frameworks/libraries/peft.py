@@ -201,7 +201,6 @@ PEFT = Library(
     "peft",
     config=ADAPTER_CONFIG,
     weights_files=_WEIGHTS_FILES,
-    other_files=transformers.OTHER_FILES,
     recognises=_recognises,
     check=_check,
     opens_adapters=True,

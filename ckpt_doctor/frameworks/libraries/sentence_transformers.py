@@ -1,13 +1,11 @@
 """What sentence-transformers makes of a folder: a list of modules, of which the first is a model of transformers."""
 
-import re
-
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.frameworks.libraries.checks.parts import check_parts, lacks_weights
 from ckpt_doctor.frameworks.libraries.library import Identity, Library
 from ckpt_doctor.frameworks.libraries.model_folder import ModelFolder
-from ckpt_doctor.frameworks.libraries.transformers import CONFIG, OTHER_FILES, WEIGHTS_FILES
+from ckpt_doctor.frameworks.libraries.transformers import CONFIG, WEIGHTS_FILES
 
 MODULES = "modules.json"
 _OWN_CONFIGS = ("config_sentence_transformers.json", "sentence_bert_config.json")
@@ -77,7 +75,6 @@ SENTENCE_TRANSFORMERS = Library(
     "sentence-transformers",
     config=MODULES,
     weights_files=WEIGHTS_FILES,
-    other_files=re.compile(rf"modules\.json|config_sentence_transformers\.json|{OTHER_FILES.pattern}"),
     recognises=lambda folder: MODULES in folder.files,
     check=_check,
 )

@@ -20,6 +20,7 @@ WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 OTHER_FILES = re.compile(
     rf"(?:\w+_)?config\.json|{TOKENIZER_FILES}|(?:modeling|configuration|tokenization|processing|image_processing)_\w+\.py"
 )
+"""The names of the files beside the weights that belong to a model."""
 _PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
@@ -74,7 +75,6 @@ TRANSFORMERS = Library(
     "transformers",
     config=CONFIG,
     weights_files=WEIGHTS_FILES,
-    other_files=OTHER_FILES,
     recognises=lambda folder: CONFIG in folder.files,
     check=_check,
 )

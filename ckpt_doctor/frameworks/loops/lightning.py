@@ -9,16 +9,21 @@ from ckpt_doctor.frameworks.loops.shortfalls import missing_state, no_optimizer
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.layouts.optimizer_state import has_optimizer_state
 
-_VERSION = "pytorch-lightning_version"
-_META = "meta.pt"
+VERSION = "pytorch-lightning_version"
+META = "meta.pt"
 """Under FSDP, all but the weights and the optimizer. It is written last."""
+
+
+def is_saved_by_lightning(root: Value) -> bool:
+    """Whether a file's tree is the dict in which Lightning records its release and its step."""
+    return isinstance(root, dict) and VERSION in root
 
 
 def _owns_folder(folder: Folder) -> bool:
     is_distributed = any(map(names.DCP_FILE.fullmatch, folder.files))
     if folder.name.endswith(".ckpt"):
         return is_distributed or "checkpoint" in folder.folders
-    return is_distributed and _META in folder.files
+    return is_distributed and META in folder.files
 
 
 def _owns_file(loaded: Loaded) -> bool:
@@ -26,9 +31,9 @@ def _owns_file(loaded: Loaded) -> bool:
 
 
 def _header(loaded: Loaded) -> dict[Value, Value]:
-    """The dict in which Lightning records its release and its step. Empty if there is none."""
+    """The dict with Lightning's own entries. Empty if there is none."""
     roots = (file.root for file in loaded.files)
-    return next((root for root in roots if isinstance(root, dict) and _VERSION in root), {})
+    return next((root for root in roots if is_saved_by_lightning(root)), {})
 
 
 def _examine(loaded: Loaded) -> Resume:
@@ -37,8 +42,8 @@ def _examine(loaded: Loaded) -> Resume:
         step = next((each.step for each in loaded.checkpoints), None)
     world_size = next((each.world_size for each in loaded.checkpoints), None)
     folder = loaded.folder
-    if folder is not None and not folder.folders and _META not in folder.files:
-        lost = [missing_state(folder, [_META], "fails")]
+    if folder is not None and not folder.folders and META not in folder.files:
+        lost = [missing_state(folder, [META], "fails")]
         return Resume(step, world_size, obstacles=lost, findings=lost)
     if has_optimizer_state(loaded.files, loaded.checkpoints):
         return Resume(step, world_size)
