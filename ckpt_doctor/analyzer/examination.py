@@ -188,7 +188,7 @@ def _is_spare_index(candidate: Candidate, checkpoint: Checkpoint, candidates: It
         and names.MODEL_FILE.fullmatch(other.model_name)
         and other.model_name.endswith(".safetensors")
         and other.model_name.startswith("adapter") == candidate.model_name.startswith("adapter")
-        and not all(map(names.HUB_INDEX.fullmatch, other.sources))
+        and not other.is_lone_index
         for other in candidates
     )
 

@@ -44,8 +44,7 @@ def scan_paths(
     exclude: Sequence[str] = (),
     strict: bool = False,
 ) -> Scan:
-    if python is not None and not verify:
-        raise misuse("--python", "it names the Python for --verify, which is not given", "add --verify")
+    require_verify_for(python, verify)
     choose_release(torch)  # A wrong flag is refused before any file is read.
     files, excluded = FileCache(), Exclusions(exclude)
     found = examine(paths, files, deep=deep, progress=progress, excluded=excluded)
@@ -54,6 +53,12 @@ def scan_paths(
     if verify:
         found = _verified(found, python)
     return scan_examined(found, files, trust=trust, torch=torch, coverage=coverage)
+
+
+def require_verify_for(python: object, verify: bool) -> None:
+    """Refuse `--python` without `--verify`, where it would do nothing."""
+    if python is not None and not verify:
+        raise misuse("--python", "it names the Python for --verify, which is not given", "add --verify")
 
 
 def scan_examined(

@@ -14,6 +14,7 @@ from ckpt_doctor.analyzer.report import FileReport, GlobalReport
 from ckpt_doctor.analyzer.scanning import Scan
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, misuse
+from ckpt_doctor.core.text import is_url
 
 # Their messages name the tensors, fields or files at fault, so another message is another fault.
 _NAMED_IN_THE_MESSAGE = frozenset(
@@ -128,4 +129,4 @@ def _accepted_in(findings: Iterable[Mapping[str, Any]], files: Mapping[str, File
 
 def _absolute(path: str) -> str:
     """One spelling for `models/a.pt`, `./models/a.pt` and the same from the root."""
-    return path if "://" in path else os.path.abspath(path)
+    return path if is_url(path) else os.path.abspath(path)

@@ -11,8 +11,10 @@ from ckpt_doctor.analyzer.safety.allowlist.entries import choose_entries, is_cov
 from ckpt_doctor.analyzer.safety.allowlist.verification import Verification, refuse_wildcards, verify_code
 from ckpt_doctor.analyzer.safety.judge import Judge
 from ckpt_doctor.analyzer.safety.releases import choose_release
+from ckpt_doctor.analyzer.scanning import require_verify_for
 from ckpt_doctor.core.findings import Finding, Severity, misuse
 from ckpt_doctor.core.limits import applying
+from ckpt_doctor.core.text import Strings, as_strings
 from ckpt_doctor.loaders.discovery.survey import PathLike, as_paths
 from ckpt_doctor.loaders.formats.detection import FileCache
 
@@ -43,7 +45,7 @@ def allowlist(
     *,
     torch: str | None = None,
     format: str = "python",
-    trust: str | Sequence[str] = (),
+    trust: Strings = (),
     stand_ins: bool = False,
     verify: bool = False,
     python: PathLike | None = None,
@@ -58,9 +60,8 @@ def allowlist(
     """
     if format not in FORMATS:
         raise misuse("--format", f"there is no format {format!r}", f"the formats are {', '.join(FORMATS)}")
-    if python is not None and not verify:
-        raise misuse("--python", "it names the Python for --verify, which is not given", "add --verify")
-    trust = [trust] if isinstance(trust, str) else trust
+    require_verify_for(python, verify)
+    trust = as_strings(trust)
     with applying(limits):
         release, torch_source, findings = choose_release(torch)
         files = files_at(as_paths(paths), FileCache())

@@ -8,7 +8,6 @@ from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.converters.execution import execute
 from ckpt_doctor.converters.options import (
     ConvertOptions,
-    Strings,
     parse_output,
     parse_selection,
     parse_shard_size,
@@ -18,6 +17,7 @@ from ckpt_doctor.converters.planners.registry import make_plan
 from ckpt_doctor.core.findings import Finding
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
+from ckpt_doctor.core.text import Strings
 from ckpt_doctor.loaders.discovery.survey import PathLike, as_paths
 from ckpt_doctor.loaders.layouts.checkpoint import WeightChoice
 from ckpt_doctor.loaders.layouts.weights import count_parameters

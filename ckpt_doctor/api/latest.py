@@ -11,6 +11,7 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, refusal
 from ckpt_doctor.core.io.sources import absolute
 from ckpt_doctor.core.limits import applying
+from ckpt_doctor.core.text import is_url
 from ckpt_doctor.loaders.discovery.survey import PathLike, locate
 from ckpt_doctor.loaders.formats.containers.folder import ArchiveFolder
 from ckpt_doctor.loaders.formats.detection import FileCache
@@ -44,7 +45,7 @@ def latest(run: PathLike = ".", *, deep: bool = False, limits: Mapping[str, int]
 def resume_point(run: PathLike, *, deep: bool, limits: Mapping[str, int] | None) -> ResumePoint:
     """As `latest`, with the findings behind the answer."""
     path = os.fspath(run)
-    if "://" not in path:
+    if not is_url(path):
         absolute(os.path.expanduser(path))  # Raises in a deleted working directory, where any run would seem absent.
     with applying(limits):
         try:

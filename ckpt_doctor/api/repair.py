@@ -1,7 +1,7 @@
 """`repair`: plan the cures, apply them if asked, and scan the result."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ckpt_doctor.analyzer.examination import examine
@@ -13,6 +13,7 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, Severity, misuse, refusal
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
+from ckpt_doctor.core.text import Strings, as_strings
 from ckpt_doctor.frameworks.trainer.folder import parse_version
 from ckpt_doctor.loaders.discovery.survey import PathLike, locate
 from ckpt_doctor.loaders.formats.detection import FileCache
@@ -68,7 +69,7 @@ def repair(
     allow_lossy: bool = False,
     transformers: str | None = None,
     torch: str | None = None,
-    trust: Sequence[str] = (),
+    trust: Strings = (),
     limits: Mapping[str, int] | None = None,
     progress: Progress | None = None,
 ) -> RepairReport:
@@ -97,8 +98,7 @@ def repair(
         scanned = result or job.path
         files = job.files if result is None else FileCache()
         found = job.examination if result is None else examine([result], files)
-        patterns = [trust] if isinstance(trust, str) else trust
-        findings = scan_examined(found, files, trust=patterns, torch=torch).report.findings
+        findings = scan_examined(found, files, trust=as_strings(trust), torch=torch).report.findings
         remarks = [*job.remarks, *preventions(cures)]
         return RepairReport(SCHEMA_VERSION, job.path, result, reports, remarks, findings, resume_point(scanned, files))
 

@@ -8,6 +8,7 @@ from ckpt_doctor.analyzer.scanning import scan_paths
 from ckpt_doctor.analyzer.waivers import Waivers
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.parallel import Progress
+from ckpt_doctor.core.text import Strings, as_strings
 from ckpt_doctor.loaders.discovery.survey import PathLike, as_paths
 
 
@@ -15,13 +16,13 @@ def scan(
     paths: PathLike | Sequence[PathLike] = ".",
     *,
     deep: bool = False,
-    trust: str | Sequence[str] = (),
+    trust: Strings = (),
     torch: str | None = None,
     verify: bool = False,
     python: PathLike | None = None,
-    exclude: str | Sequence[str] = (),
+    exclude: Strings = (),
     strict: bool = False,
-    ignore: str | Sequence[str] = (),
+    ignore: Strings = (),
     baseline: PathLike | None = None,
     allow_empty: bool = False,
     limits: Mapping[str, int] | None = None,
@@ -41,18 +42,16 @@ def scan(
     >>> [finding.code for finding in scan("out/checkpoint-500").errors]
     []
     """
-    codes = [ignore] if isinstance(ignore, str) else ignore
-    waivers = Waivers.of(codes, None if baseline is None else os.fspath(baseline), allow_empty)
+    waivers = Waivers.of(as_strings(ignore), None if baseline is None else os.fspath(baseline), allow_empty)
     with applying(limits):
-        patterns = [trust] if isinstance(trust, str) else trust
         scanned = scan_paths(
             as_paths(paths),
             deep=deep,
-            trust=patterns,
+            trust=as_strings(trust),
             torch=torch,
             progress=progress,
             verify=verify,
-            exclude=[exclude] if isinstance(exclude, str) else exclude,
+            exclude=as_strings(exclude),
             strict=strict,
             python=os.fspath(python) if python else None,
         )

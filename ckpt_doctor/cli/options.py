@@ -69,7 +69,7 @@ dask = click.option("--dask", metavar="ADDRESS", help="Run on the Dask cluster w
 
 def shown(path: str) -> str:
     """A path as it may be printed, which for a URL is without its login and query."""
-    if "://" not in path:
+    if "://" not in path:  # Wider than `is_url`, since a mistyped URL has secrets too.
         return path
     from ckpt_doctor.backends.remote.errors import without_secrets  # It brings http.client.
 

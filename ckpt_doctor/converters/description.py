@@ -98,7 +98,7 @@ def describe(model_folders: Sequence[Folder], given: str | None = None) -> Descr
 
 def is_describing(name: str) -> bool:
     """Whether a file of this name, in a model's folder, says something about the weights there."""
-    is_trainers = name in (names.TRAINER_STATE, "training_args.json")
+    is_trainers = name in (names.TRAINER_STATE, names.TRAINING_ARGS_JSON)
     return model_file(name) is None and (is_trainers or bool(OTHER_FILES.fullmatch(name)))
 
 

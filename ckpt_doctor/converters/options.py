@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -11,10 +11,10 @@ from ckpt_doctor.converters.precision import DTYPE_FLAGS
 from ckpt_doctor.converters.selection import Selection
 from ckpt_doctor.core.findings import misuse
 from ckpt_doctor.core.tensors.names import Renaming
+from ckpt_doctor.core.text import Strings, as_strings
 from ckpt_doctor.loaders.discovery.survey import PathLike
 from ckpt_doctor.loaders.layouts.checkpoint import WeightChoice
 
-Strings = str | Sequence[str]
 TARGETS = ("safetensors", "torch", "hf", "lightning")
 _SHARD_SIZE_OF_HF = 5_000_000_000
 _SIZE = re.compile(r"(?P<number>[0-9]{1,20}(?:\.[0-9]+)?) ?(?:(?P<unit>[KMGT])(?P<binary>I)?)?B?")
@@ -82,9 +82,9 @@ def parse_selection(
     _require_one_of("--tied", tied, ("copy", "drop"))
     return Selection(
         dtype=DTYPE_FLAGS.get(dtype),
-        renaming=Renaming(_strings(strip_prefix), _replacements(rename)),
-        include=_strings(include),
-        exclude=_strings(exclude),
+        renaming=Renaming(as_strings(strip_prefix), _replacements(rename)),
+        include=as_strings(include),
+        exclude=as_strings(exclude),
         trainable_only=trainable_only,
         drop_tied=tied == "drop",
     )
@@ -124,15 +124,11 @@ def _require_one_of(flag: str, value: str, choices: Collection[str]) -> None:
         raise misuse(flag, f"it is {value!r}", f"give one of {', '.join(choices)}")
 
 
-def _strings(value: Strings) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else tuple(value)
-
-
 def _replacements(rename: Strings | Mapping[str, str]) -> tuple[tuple[str, str], ...]:
     if isinstance(rename, Mapping):
         rules = [(old, "=", new) for old, new in rename.items()]
     else:
-        rules = [rule.partition("=") for rule in _strings(rename)]
+        rules = [rule.partition("=") for rule in as_strings(rename)]
     if not all(old and sign for old, sign, _ in rules):
         raise misuse("--rename", "a rule lacks the old text or the = sign", "give OLD=NEW; NEW may be empty")
     return tuple((old, new) for old, _, new in rules)

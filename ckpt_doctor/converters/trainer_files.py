@@ -11,7 +11,7 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, refusal
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.values.tree import Instance
-from ckpt_doctor.loaders.discovery.names import TRAINER_STATE, TRAINING_ARGS
+from ckpt_doctor.loaders.discovery.names import TRAINER_STATE, TRAINING_ARGS, TRAINING_ARGS_JSON
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.trainer.fields import FIELDS, entries_with_text, is_number, quoted_numbers, wrong_fields
@@ -21,7 +21,7 @@ from ckpt_doctor.loaders.trainer.state import load_trainer_state
 def trainer_files(folder: Folder, files: FileCache) -> tuple[list[SmallFile], list[Finding]]:
     """A folder's Trainer state and arguments as JSON, and why either cannot be had."""
     written, findings = [], []
-    wanted = ((TRAINER_STATE, load_trainer_state, TRAINER_STATE), (TRAINING_ARGS, files.load, "training_args.json"))
+    wanted = ((TRAINER_STATE, load_trainer_state, TRAINER_STATE), (TRAINING_ARGS, files.load, TRAINING_ARGS_JSON))
     for name, load, output in wanted:
         if name in folder.files:
             try:

@@ -3,8 +3,19 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
+
+Strings = str | Sequence[str]
+"""The value of a flag that can be repeated, as the Python API takes it."""
+
+
+def as_strings(value: Strings) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)
+
+
+def is_url(path: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", path) is not None
 
 
 def printable(text: str) -> str:

@@ -5,6 +5,7 @@ import os
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import misuse, refusal
 from ckpt_doctor.core.help import Help, command
+from ckpt_doctor.core.text import is_url
 from ckpt_doctor.loaders.discovery.names import TRAINER_STATE
 from ckpt_doctor.loaders.discovery.steps import named_step
 from ckpt_doctor.loaders.discovery.survey import locate
@@ -34,7 +35,7 @@ def finished_path(path: str) -> str:
 
 def place_of_input(path: str) -> str:
     """The local file or folder that PATH means. Raises `CheckpointError` if there is none."""
-    if "://" in path:
+    if is_url(path):
         raise misuse("PATH", "repair needs files on a disk, not a URL", "download the checkpoint first")
     expanded = os.path.expanduser(path).rstrip("/") or path
     if not os.path.lexists(expanded):

@@ -13,7 +13,7 @@ from ckpt_doctor.analyzer.report import FileReport, ScanReport
 from ckpt_doctor.analyzer.waivers import names_of
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding
-from ckpt_doctor.core.text import printable
+from ckpt_doctor.core.text import is_url, printable
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 # A link to docs/reference/findings.md, so that each code is explained in one place. A wheel has a copy.
@@ -99,7 +99,7 @@ def _place(path: str) -> tuple[str, str]:
     GitHub rejects a whole upload for one URI whose scheme is not the checkout's, so a remote file gets a relative one.
     A member of an archive is shown at the archive, which is the file that a commit has.
     """
-    if "://" in path:
+    if is_url(path):
         parts = [part for part in path.replace("://", "/").split("/") if part not in ("", ".", "..")]
         return quote(os.fsencode("/".join(parts))), path
     # From the outside in, since a member's name may hold anything, such as "..".

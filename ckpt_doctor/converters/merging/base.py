@@ -10,7 +10,7 @@ from ckpt_doctor.converters.merging.live import LiveWeights
 from ckpt_doctor.converters.merging.parts import AdapterParts
 from ckpt_doctor.converters.precision import as_held
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import Finding, refusal
+from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import printable
@@ -38,10 +38,6 @@ class Base:
     """Where its config lies."""
     config: dict[str, Any]
     """Empty if it has none."""
-
-    @property
-    def findings(self) -> list[Finding]:
-        return [*self.checkpoint.findings, *(finding for file in self.checkpoint.files for finding in file.findings)]
 
     def remarks(self, trained_on: str) -> list[str]:
         """What may surprise about this base. `trained_on` is the name that the adapter records for its own."""

@@ -7,7 +7,7 @@ from ckpt_doctor.analyzer.choice import choose
 from ckpt_doctor.converters.best import best_checkpoint, mention_best
 from ckpt_doctor.converters.destination import Destination, chosen, file_beside, folder_for_file, folder_for_folder
 from ckpt_doctor.converters.options import ConvertOptions
-from ckpt_doctor.core.findings import Finding, misuse
+from ckpt_doctor.core.findings import misuse
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.loaders.discovery.survey import locate
@@ -85,11 +85,6 @@ class Conversion:
         if stands_alone or self.folder is None:
             return folder_for_file(checkpoint.files[0].source, options.to)
         return folder_for_folder(self.folder, checkpoint.model_folders, options.to)
-
-    @property
-    def findings(self) -> list[Finding]:
-        """What is wrong with the checkpoint and its files, and does not stop the conversion."""
-        return [*self.checkpoint.findings, *(finding for file in self.checkpoint.files for finding in file.findings)]
 
 
 def inputs_of(checkpoint: Checkpoint, destination: Destination) -> list[Source]:

@@ -56,7 +56,7 @@ def plan_lightning(conversion: Conversion) -> Plan:
         left_out=[*selected.left_out, *(name for name in checkpoint.left_out if name not in root)],
         changes=output.changes,
         remarks=[*checkpoint.remarks, *selected.remarks, "it has no optimizer state, so resume from the original"],
-        findings=[*conversion.findings, *findings],
+        findings=[*checkpoint.all_findings, *findings],
     )
 
 

@@ -20,7 +20,6 @@ from ckpt_doctor.loaders.discovery.names import ADAPTER_CONFIG
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
 _WEIGHTS = "model.safetensors"
-_SHARD_SIZE = 5_000_000_000
 
 
 def plan_merge(conversion: Conversion) -> Plan:
@@ -48,7 +47,7 @@ def plan_merge(conversion: Conversion) -> Plan:
         raise refusal(Code.OUTPUT_EXISTS, str(destination.path), message, "choose another output with -o")
 
     merged = merge(tensors, settings, base, options.selection.dtype, checkpoint.path)
-    weights = sharded(_WEIGHTS, merged.weights, options.max_shard_size or _SHARD_SIZE, SafetensorsFile)
+    weights = sharded(_WEIGHTS, merged.weights, options.shard_size, SafetensorsFile)
     modules = further_modules(merged, base, checkpoint)
     companions, problems = merged_files(merged, base, checkpoint, modules, str(destination.path))
     problems += check_values(checkpoint, conversion.files)
@@ -67,7 +66,7 @@ def plan_merge(conversion: Conversion) -> Plan:
         left_out=merged.left_out,
         changes=merged.changes,
         remarks=[*remarks, *base.remarks(settings.base)],
-        findings=[*conversion.findings, *base.findings, *settings.findings, *problems],
+        findings=[*checkpoint.all_findings, *base.checkpoint.all_findings, *settings.findings, *problems],
     )
 
 

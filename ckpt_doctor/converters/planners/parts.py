@@ -129,7 +129,6 @@ def _with_part(plan: Plan, part: _Part, export: Export, prefix: str) -> Plan:
     for output in export.outputs:
         output.name = prefix + output.name
     selected = export.selected
-    own_findings = [*checkpoint.findings, *(finding for file in checkpoint.files for finding in file.findings)]
     return replace(
         plan,
         inputs=[*plan.inputs, *(file.source for file in checkpoint.files)],
@@ -141,7 +140,7 @@ def _with_part(plan: Plan, part: _Part, export: Export, prefix: str) -> Plan:
         left_out=[*plan.left_out, *(prefix + name for name in (*selected.left_out, *checkpoint.left_out))],
         changes=[*plan.changes, *export.changes],
         remarks=[*plan.remarks, *(f"{prefix}{part.file.name}: {remark}" for remark in selected.remarks)],
-        findings=[*plan.findings, *own_findings, *export.findings],
+        findings=[*plan.findings, *checkpoint.all_findings, *export.findings],
     )
 
 
@@ -186,12 +185,8 @@ def _from_model_files(conversion: Conversion, found: Survey, folders: list[Folde
                 sets.setdefault(file._replace(format=conversion.options.format), []).append((file, candidate))
         for file, forms in sets.items():
             # One whole file wins over shards, and an index without shards is left from a partial download.
-            _, candidate = min(forms, key=lambda form: (_is_lone_index(form[1]), form[0].format, len(form[1].sources)))
+            _, candidate = min(forms, key=lambda form: (form[1].is_lone_index, form[0].format, len(form[1].sources)))
             yield _Part(load_checked(candidate, conversion.files, conversion.options.choice), folder, file)
-
-
-def _is_lone_index(candidate: Candidate) -> bool:
-    return all(map(names.HUB_INDEX.fullmatch, candidate.sources))
 
 
 def _has_shards(found: Survey, root: Folder) -> bool:
@@ -256,7 +251,7 @@ def _other_files(
         if names.is_ignored_file(name):
             continue
         is_parts_own = folder is not root and name.endswith(".safetensors")
-        is_unwanted = _OTHER_RUNTIMES.fullmatch(name) or names.UNFINISHED.fullmatch(name) or name == "zero_to_fp32.py"
+        is_unwanted = _OTHER_RUNTIMES.fullmatch(name) or names.UNFINISHED.fullmatch(name) or name == names.ZERO_SCRIPT
         if is_unwanted or (name in checkpoints and not is_parts_own):
             left_out.append(path)
         else:

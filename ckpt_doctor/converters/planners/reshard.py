@@ -13,7 +13,7 @@ from ckpt_doctor.converters.plan import CommitOrder, Plan, Stale
 from ckpt_doctor.converters.resharding.batch import Batch, keep_batch
 from ckpt_doctor.converters.resharding.beside import RANDOM_STATES, Beside, read_beside
 from ckpt_doctor.converters.resharding.config import KEEP_THE_STAGE, ZERO, cannot_reshard
-from ckpt_doctor.converters.resharding.plain_trainer import OPTIMIZER, plain_files
+from ckpt_doctor.converters.resharding.plain_trainer import plain_files
 from ckpt_doctor.converters.resharding.saved_run import SavedRun, read_run
 from ckpt_doctor.converters.resharding.zero_files import Target, zero_files
 from ckpt_doctor.converters.writers.base import OutputFile, SmallFile
@@ -33,7 +33,7 @@ _MOST_GPUS = 1 << 17
 _ENTRY_POINTS = (names.TRAINER_STATE, LATEST)
 """What makes a folder look like a checkpoint. These go first and come back last."""
 _STATE_OF_A_SAVE = re.compile(
-    "|".join([RNG_FILE.pattern, RANDOM_STATES.pattern, *map(re.escape, (OPTIMIZER, SCHEDULER))])
+    "|".join([RNG_FILE.pattern, RANDOM_STATES.pattern, *map(re.escape, (names.TRAINER_OPTIMIZER, SCHEDULER))])
 )
 
 
@@ -139,7 +139,7 @@ def _inputs(run: SavedRun, beside: Beside) -> list[Source]:
 
 def _findings(run: SavedRun, beside: Beside, stage: int) -> list[Finding]:
     """The input's warnings, where they say something of the output. Only a model's own file can be partial."""
-    findings = [*run.checkpoint.findings, *(finding for file in run.checkpoint.files for finding in file.findings)]
+    findings = run.checkpoint.all_findings
     needless = {Code.UNSUPPORTED_LAYOUT}
     if run.topology.model.excludes_frozen and (stage or beside.is_peft):
         needless.add(Code.PARTIAL_WEIGHTS)

@@ -37,7 +37,7 @@ def plan_rewrite(conversion: Conversion) -> Plan:
         tensors=tensors,
         changes=rewritten.changes,
         remarks=checkpoint.remarks,
-        findings=[*conversion.findings, *warnings, *checkpoint.faults, *problems],
+        findings=[*checkpoint.all_findings, *warnings, *checkpoint.faults, *problems],
     )
 
 

@@ -34,7 +34,7 @@ def plan_weights(conversion: Conversion) -> Plan:
         destination=destination,
         outputs=[],
         remarks=conversion.remarks,
-        findings=conversion.findings,
+        findings=checkpoint.all_findings,
     )
     weights_name = ""
     if not _is_state_only(conversion):

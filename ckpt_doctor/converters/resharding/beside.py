@@ -190,7 +190,7 @@ def _require_resumable(beside: Beside, loop: TrainingLoop, folder: Folder) -> No
 
 def _own_files(folder: Folder) -> Iterator[tuple[str, Source]]:
     for name, source in folder.files.items():
-        if not (names.is_ignored_file(name) or names.UNFINISHED.fullmatch(name)):
+        if not names.is_leftover(name):
             yield name, source
 
 

@@ -22,12 +22,12 @@ from ckpt_doctor.frameworks.libraries.adapters import find_adapter
 from ckpt_doctor.frameworks.loops.trainer import TRAINER
 from ckpt_doctor.frameworks.trainer.folder import RNG_FILE, SCHEDULER
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.names import TRAINER_OPTIMIZER
 
-OPTIMIZER = "optimizer.pt"
 _RNG = "rng_state.pth"
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(?:^|[._])norm(?:$|\.)", re.IGNORECASE)
 """The names that Trainer exempts from weight decay. It also exempts `nn.LayerNorm`, which no name gives away."""
-_DEEPSPEEDS_SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")
+_DEEPSPEEDS_SCRIPTS = (names.ZERO_SCRIPT, "zero_to_torch.py")
 
 
 def plain_files(run: SavedRun, beside: Beside) -> list[OutputFile]:
@@ -111,7 +111,7 @@ def _optimizer_file(run: SavedRun, groups: list[Group]) -> OutputFile:
         raise cannot_reshard(run.path, "its Adam keeps no step in its state, which torch's own needs", KEEP_THE_STAGE)
     states = [group.new_state(each.tensors.__getitem__) for group in groups for each in group.parameters]
     root = wrapped_state_dict(saved.wrapped, states, [(group, len(group.parameters)) for group in groups])
-    return PickledTree.exactly(root, saved.file.path).file(OPTIMIZER)
+    return PickledTree.exactly(root, saved.file.path).file(TRAINER_OPTIMIZER)
 
 
 def _scheduler_file(run: SavedRun, beside: Beside, has_new_group: bool) -> OutputFile:

@@ -13,6 +13,7 @@ from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.tensors.dtypes import FLOAT32, DType
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.values.tree import key_text, walk
+from ckpt_doctor.loaders.discovery.names import TRAINER_OPTIMIZER
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
 from ckpt_doctor.loaders.layouts.deepspeed.checks import check_zero
@@ -142,7 +143,7 @@ def _choose_zero(paths: list[str], tag: str | None, files: FileCache) -> ZeroChe
 
 
 def _no_zero(checkpoint: Checkpoint) -> CheckpointError:
-    if any("optimizer.pt" in folder.files for folder in checkpoint.model_folders):
+    if any(TRAINER_OPTIMIZER in folder.files for folder in checkpoint.model_folders):
         reason = "it has no ZeRO shards, and optimizer.pt does not say which moment belongs to which parameter"
         return cannot_reshard(checkpoint.path, reason, "resume it without DeepSpeed, which works at any size")
     reason = f"it has no ZeRO shards that can be resharded: it is {checkpoint.title}"

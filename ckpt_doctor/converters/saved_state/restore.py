@@ -62,7 +62,7 @@ def _without_objects(name: str, root: Value, release: Release, path: str) -> tup
 
 def _is_copied(name: str) -> bool:
     """Whether a file beside state/ is copied back. What `convert` wrote in place of an original is not."""
-    is_stand_in = is_weights_file(name) or names.HUB_INDEX.fullmatch(name) or name == "training_args.json"
+    is_stand_in = is_weights_file(name) or names.HUB_INDEX.fullmatch(name) or name == names.TRAINING_ARGS_JSON
     return not (is_stand_in or names.is_ignored_file(name))
 
 

@@ -218,7 +218,7 @@ def _looks_like_a_checkpoint(source: Source) -> bool:
 def _listed(folder: Folder) -> Iterator[tuple[str, Source]]:
     """A folder's files, without backups and unfinished downloads."""
     for name, source in folder.files.items():
-        if not (names.is_ignored_file(name) or names.UNFINISHED.fullmatch(name)):
+        if not names.is_leftover(name):
             yield name, source
 
 

@@ -33,7 +33,7 @@ def _owns_folder(folder: Folder) -> bool:
     """A whole save has random states. One that was killed has nothing but the first of its files."""
     if any(map(_RANDOM_STATE.fullmatch, folder.files)):
         return True
-    present = [name for name in names_in(folder) if name not in (LATEST, "zero_to_fp32.py")]
+    present = [name for name in names_in(folder) if name not in (LATEST, names.ZERO_SCRIPT)]
     if not all(map(_STATE.fullmatch, present)):
         return False
     if "model.safetensors" in present:

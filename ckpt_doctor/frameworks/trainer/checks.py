@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, error, warning
 from ckpt_doctor.core.help import Help, command
+from ckpt_doctor.core.text import is_url
 from ckpt_doctor.core.values.tree import walk
 from ckpt_doctor.frameworks.loops.shortfalls import missing_state, use_another_save
 from ckpt_doctor.frameworks.trainer.folder import INCOMPLETE_MARK, SCHEDULER, TrainerFolder, still_leads_to
-from ckpt_doctor.loaders.discovery.names import TRAINER_STATE
+from ckpt_doctor.loaders.discovery.names import TRAINER_OPTIMIZER, TRAINER_STATE
 from ckpt_doctor.loaders.discovery.steps import step_name
 from ckpt_doctor.loaders.trainer.fields import Version, is_of_older_release
 
@@ -62,7 +63,7 @@ def missing_for_resume(trainer: TrainerFolder) -> list[str]:
         return missing
     deepspeed = trainer.args.get("deepspeed") or trainer.args.get("deepspeed_plugin")
     if not trainer.has_optimizer:
-        missing.append("the global_step folder" if deepspeed else "optimizer.pt")
+        missing.append("the global_step folder" if deepspeed else TRAINER_OPTIMIZER)
     if SCHEDULER not in trainer.folder.files and not _deepspeed_keeps_scheduler(trainer):
         missing.append(SCHEDULER)
     return missing
@@ -112,7 +113,7 @@ def _check_best_checkpoint(trainer: TrainerFolder) -> Iterator[Finding]:
     if not isinstance(recorded, str) or not trainer.has_optimizer:
         return
     best = trainer.best_folder(recorded, trainer.step)
-    if "://" in trainer.folder.path or still_leads_to(recorded, best.path if best else None):
+    if is_url(trainer.folder.path) or still_leads_to(recorded, best.path if best else None):
         return
     message = (
         f"best_model_checkpoint is {recorded[:300]}, which {f'now lies at {best.path}' if best else 'is gone'}:"

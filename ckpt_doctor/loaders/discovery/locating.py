@@ -1,21 +1,19 @@
 """From a PATH to the folder or the file that it names: on a disk, at a URL, or inside an archive."""
 
 import os
-import re
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, os_failure, refusal
 from ckpt_doctor.core.io.folders import Folder, LocalFolder
 from ckpt_doctor.core.io.members import Inflated
 from ckpt_doctor.core.io.sources import LocalFile, Source
-from ckpt_doctor.core.text import listed
+from ckpt_doctor.core.text import is_url, listed
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.formats.containers.archives import Archive, container_of, open_archive
 from ckpt_doctor.loaders.formats.containers.folder import ArchiveFolder
 from ckpt_doctor.loaders.formats.signatures import HEAD_SIZE, TAR, ZIP, Signature
 
 Place = tuple[Folder | None, Source | None]
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _TORCH_MEMBERS = ("version", ".data/version", "archive_format")
 
 
@@ -32,7 +30,7 @@ def locate(path: str) -> Place:
 
 def _outermost(path: str) -> tuple[Place, list[str]]:
     """The file or folder that is really there, and the rest of the path, which lies inside that file."""
-    if _URL.match(path):
+    if is_url(path):
         return _outermost_remote(path)
     path = os.path.expanduser(path)
     try:

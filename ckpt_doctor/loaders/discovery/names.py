@@ -4,6 +4,11 @@ import re
 
 TRAINER_STATE = "trainer_state.json"
 TRAINING_ARGS = "training_args.bin"
+TRAINING_ARGS_JSON = "training_args.json"
+"""What `convert` writes in place of the pickle."""
+TRAINER_OPTIMIZER = "optimizer.pt"
+ADAPTER_CONFIG = "adapter_config.json"
+ZERO_SCRIPT = "zero_to_fp32.py"
 DCP_METADATA = ".metadata"
 UNIVERSAL_OPTIMIZER = "zero/optimizer_state.pt"
 
@@ -73,12 +78,14 @@ def is_ignored_file(name: str) -> bool:
     return name.startswith(("._", ".ckpt-doctor")) or name.endswith((".bak", "~"))
 
 
+def is_leftover(name: str) -> bool:
+    """Whether a file is a backup, or what an unfinished save or download left."""
+    return is_ignored_file(name) or UNFINISHED.fullmatch(name) is not None
+
+
 def is_ignored_folder(name: str) -> bool:
     tooling = ("__MACOSX", "__pycache__", "node_modules", "site-packages")
     return name.startswith(".") or name.endswith(".bak") or name in tooling
-
-
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 def is_of_model_file(name: str) -> bool:

@@ -10,6 +10,7 @@ from ckpt_doctor.core.findings import CheckpointError, Finding, warning
 from ckpt_doctor.core.io.compression import inflate
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
+from ckpt_doctor.core.text import is_url
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.datasets import is_bulk, notable_names
 from ckpt_doctor.loaders.discovery.exclusions import NONE, Exclusions
@@ -55,6 +56,11 @@ class Candidate:
         name = next(iter(self.sources))
         return self.layout.group(name) or name
 
+    @property
+    def is_lone_index(self) -> bool:
+        """Whether it is the index of Hub shards, with none of the shards."""
+        return all(map(names.HUB_INDEX.fullmatch, self.sources))
+
     @cached_property
     def is_training_state(self) -> bool:
         """Whether it is named like an optimizer, a scheduler or the like, which lie beside the weights."""
@@ -88,7 +94,7 @@ class Survey:
     def holds(self, path: str) -> bool:
         """Whether a path of a report is this one or lies under it."""
         if self.path == ".":
-            return not path.startswith(("/", "../")) and "://" not in path
+            return not path.startswith(("/", "../")) and not is_url(path)
         return path == self.path or path.startswith(f"{self.path.rstrip('/')}/")
 
 

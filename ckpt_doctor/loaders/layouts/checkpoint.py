@@ -122,6 +122,11 @@ class Checkpoint:
             raise CheckpointError(self.no_weights.finding)
 
     @property
+    def all_findings(self) -> list[Finding]:
+        """Its own findings, and those of its files."""
+        return [*self.findings, *(finding for file in self.files for finding in file.findings)]
+
+    @property
     def copies_of_masters(self) -> list[Tensor]:
         """The weights a second time in the run's own dtype, for a layout that stores both."""
         return []

@@ -8,11 +8,10 @@ from ckpt_doctor.core.values.numbers import as_count
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.frameworks.trainer.folder import SCHEDULER, TrainerFolder
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.names import TRAINER_OPTIMIZER
 from ckpt_doctor.loaders.discovery.steps import named_step
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.repairs.reading import ignoring_damage, require_read
-
-_OPTIMIZER = "optimizer.pt"
 
 
 class SavedStep(NamedTuple):
@@ -43,8 +42,10 @@ def _witnesses(trainer: TrainerFolder) -> Iterator[tuple[str, int]]:
         tag = trainer.tags[-1]
         counts[tag.name] = _member(_model_states(tag, trainer.files), "global_steps")
     counts[SCHEDULER] = _member(trainer.root(SCHEDULER), "last_epoch")
-    moments = _member(trainer.root(_OPTIMIZER), "state")
-    counts[_OPTIMIZER] = _member(next(iter(moments.values()), None), "step") if isinstance(moments, dict) else None
+    moments = _member(trainer.root(TRAINER_OPTIMIZER), "state")
+    counts[TRAINER_OPTIMIZER] = (
+        _member(next(iter(moments.values()), None), "step") if isinstance(moments, dict) else None
+    )
     for name, value in counts.items():
         with ignoring_damage():
             if (step := as_count(value)) is not None:
