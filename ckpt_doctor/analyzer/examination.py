@@ -152,7 +152,7 @@ def _load(candidate: Candidate, candidates: list[Candidate], files: FileCache, d
         members = load_files(candidate, files)
         if candidate.is_training_state or not members or members[0].format == FileFormat.UNKNOWN:
             return _Outcome(members)
-    checkpoint = confirmed(load_checked(candidate, files, WeightChoice(is_for_a_look=not deep)))
+    checkpoint = confirmed(load_checked(candidate, files, WeightChoice(is_metadata_only=not deep)))
     members = list(checkpoint.files)
     if _is_spare_index(candidate, checkpoint, candidates):
         message = "none of its shards is here, but the folder has the model in another form"

@@ -24,7 +24,7 @@ from ckpt_doctor.repairs.apply.to_copy import apply_to_copy, place_of_copy
 from ckpt_doctor.repairs.cure import Cure, RepairJob, preventions
 from ckpt_doctor.repairs.places import place_of_input
 from ckpt_doctor.repairs.plan import plan
-from ckpt_doctor.repairs.resume_point import resume_point
+from ckpt_doctor.repairs.resume_point import trainer_resume_path
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,9 @@ def repair(
         found = job.examination if result is None else examine([result], files)
         findings = scan_examined(found, files, trust=as_strings(trust), torch=torch).report.findings
         remarks = [*job.remarks, *preventions(cures)]
-        return RepairReport(SCHEMA_VERSION, job.path, result, reports, remarks, findings, resume_point(scanned, files))
+        return RepairReport(
+            SCHEMA_VERSION, job.path, result, reports, remarks, findings, trainer_resume_path(scanned, files)
+        )
 
 
 def _job(

@@ -11,7 +11,7 @@ from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.tensors.recipes import AnyTensor
-from ckpt_doctor.frameworks import divergence
+from ckpt_doctor.frameworks.divergence import check_divergence
 from ckpt_doctor.frameworks.libraries.confirmation import confirm
 from ckpt_doctor.frameworks.libraries.model_folder import ModelFolder
 from ckpt_doctor.frameworks.libraries.registry import check_weights, library_of
@@ -60,7 +60,7 @@ def check_values(checkpoint: Checkpoint, files: FileCache) -> list[Finding]:
     """Warn of weights that have become NaN. A remote checkpoint is not sampled, as each sample is a request."""
     if any(file.source.is_remote for file in checkpoint.files):
         return []
-    return as_warnings(list(divergence.check_weights(checkpoint, files)))
+    return as_warnings(list(check_divergence(checkpoint, files)))
 
 
 def check_live_names(

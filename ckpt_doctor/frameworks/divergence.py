@@ -49,7 +49,7 @@ def sample_values(loaded: Loaded, finite: Set[Storage] | None = None) -> Sampled
     for checkpoint in loaded.checkpoints:
         if checkpoint.path not in remote and not checkpoint.faults and _parameters(checkpoint):
             sampled.paths.add(checkpoint.path)
-            sampled.findings.extend(check_weights(checkpoint, loaded.cache, finite))
+            sampled.findings.extend(check_divergence(checkpoint, loaded.cache, finite))
     moments = {each.path: each.moments() for each in loaded.checkpoints if each.path in sampled.paths}
     for path, root in loaded.trees():
         if path not in remote:
@@ -70,7 +70,7 @@ def sample_values(loaded: Loaded, finite: Set[Storage] | None = None) -> Sampled
     return sampled
 
 
-def check_weights(checkpoint: Checkpoint, files: FileCache, finite: Set[Storage] | None = None) -> Iterator[Finding]:
+def check_divergence(checkpoint: Checkpoint, files: FileCache, finite: Set[Storage] | None = None) -> Iterator[Finding]:
     """Yield a finding if every sampled value of some parameter is NaN or infinite."""
     parameters = _parameters(checkpoint)
     spoiled = _not_finite(parameters, finite)

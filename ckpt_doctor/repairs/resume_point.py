@@ -12,7 +12,7 @@ from ckpt_doctor.loaders.discovery.steps import named_step
 from ckpt_doctor.loaders.formats.detection import FileCache
 
 
-def resume_point(path: str, files: FileCache) -> str | None:
+def trainer_resume_path(path: str, files: FileCache) -> str | None:
     """The path itself if Trainer can resume from it, else the newest such checkpoint in it or beside it."""
     folder = LocalFolder(path if os.path.isdir(path) else os.path.dirname(path) or ".")
     runs: list[Folder] = []

@@ -66,7 +66,7 @@ def show(
         if not found.files:
             raise CheckpointError(found.findings[0])
         saves = steps_in(found, files)
-        checkpoint = _chosen(found, files, WeightChoice(tag=tag, weights=weights, is_for_a_look=not stats))
+        checkpoint = _chosen(found, files, WeightChoice(tag=tag, weights=weights, is_metadata_only=not stats))
         save = next((save for save in saves if checkpoint.path in (each.path for each in save.checkpoints)), saves[-1])
         if key is not None:
             key = key.strip(".")

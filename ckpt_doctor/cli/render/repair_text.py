@@ -27,7 +27,8 @@ def print_report(report: api.RepairReport, flags: list[str], *, verbose: bool) -
     paragraph(_headline(report, len(report.cures) - len(held_back)), bold=True)
     base = "" if report.path == "." else f"{report.path}/"
     cures = list(_folded(report.cures))
-    for cure in cures if verbose else cures[:_MOST_CURES]:
+    shown = cures if verbose else cures[:_MOST_CURES]
+    for cure in shown:
         _print_cure(cure, base, verbose)
     if len(cures) > _MOST_CURES and not verbose:
         say(f"  and {len(cures) - _MOST_CURES:,} more, which -v lists")
@@ -80,7 +81,8 @@ def _answers_an_error(report: api.RepairReport) -> bool:
 def _print_findings(findings: list[Finding], verbose: bool) -> None:
     """What the closing scan still finds. Its commands are left out where they would lead back to this repair."""
     groups = grouped(each for each in findings if verbose or each.severity is not Severity.NOTE)
-    for first, *others in groups if verbose else groups[:_MOST_FINDINGS]:
+    shown = groups if verbose else groups[:_MOST_FINDINGS]
+    for first, *others in shown:
         offer = first.help.command
         if isinstance(offer, Command) and offer.verb == "repair":
             first = replace(first, help=Help("copy it again, or use another checkpoint"))

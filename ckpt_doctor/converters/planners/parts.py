@@ -157,7 +157,7 @@ def _own_folders(found: Survey, destination: Destination) -> tuple[list[Folder],
     for folder in found.folders[1:]:
         if folder not in reachable or lies_in(destination, [folder]):
             continue
-        if _is_the_runs(folder, found):
+        if _belongs_to_the_run(folder, found):
             passed_over.append(_inside(root, folder))
         else:
             folders.append(folder)
@@ -165,7 +165,7 @@ def _own_folders(found: Survey, destination: Destination) -> tuple[list[Folder],
     return folders, passed_over
 
 
-def _is_the_runs(folder: Folder, found: Survey) -> bool:
+def _belongs_to_the_run(folder: Folder, found: Survey) -> bool:
     """Whether a folder holds a save, shards, training state or logs, and no part of the model."""
     if any(each.layout.has_ranks and folder in each.folders for each in found.candidates):
         return True

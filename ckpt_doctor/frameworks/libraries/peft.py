@@ -185,8 +185,10 @@ def _check_ranks(model: ModelFolder, modules: Mapping[str, Mapping[str, Shape]],
 def _ranks_of(module: str, config: Mapping[str, Any]) -> set[int]:
     """The ranks that a module may have. There are several if `rank_pattern` has true patterns, which are not run."""
     patterns = config.get("rank_pattern")
+    if not isinstance(patterns, dict):
+        patterns = {}
     ranks = set()
-    for pattern, rank in patterns.items() if isinstance(patterns, dict) else ():
+    for pattern, rank in patterns.items():
         if type(rank) is not int:
             return set()
         if not _PLAIN_PATTERN.fullmatch(pattern):

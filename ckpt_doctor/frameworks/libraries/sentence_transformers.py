@@ -50,8 +50,10 @@ def files_of_modules(folder: Folder) -> dict[str, Source]:
 
 def _kinds_by_path(modules: object) -> dict[str, str]:
     """The class of each module by its folder. Empty if the file is some other program's modules.json."""
+    if not isinstance(modules, list):
+        return {}
     kinds = {}
-    for module in modules if isinstance(modules, list) else ():
+    for module in modules:
         match module:
             case {"path": str(path), "type": str(kind)}:
                 kinds[path] = kind.rpartition(".")[2]

@@ -13,7 +13,13 @@ from ckpt_doctor.frameworks.loops.loop import Resume, TrainingLoop
 from ckpt_doctor.frameworks.loops.neighbours import lacking, names_in, neighbours
 from ckpt_doctor.frameworks.loops.shortfalls import lost_random_state, missing_state, no_optimizer, saved_ranks
 from ckpt_doctor.frameworks.trainer.checks import check_checkpoint
-from ckpt_doctor.frameworks.trainer.folder import INCOMPLETE_MARK, RNG_FILE, SCHEDULER, TrainerFolder, is_trainers
+from ckpt_doctor.frameworks.trainer.folder import (
+    INCOMPLETE_MARK,
+    RNG_FILE,
+    SCHEDULER,
+    TrainerFolder,
+    is_written_by_trainer,
+)
 from ckpt_doctor.frameworks.trainer.steps import check_steps
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.tags import LATEST
@@ -110,6 +116,6 @@ TRAINER = TrainingLoop(
     "trainer",
     "Trainer",
     _examine,
-    owns_folder=is_trainers,
+    owns_folder=is_written_by_trainer,
     resume_hint=lambda path: f"--resume_from_checkpoint {quote(path)}",
 )

@@ -48,7 +48,7 @@ def checkpoints_in(run: Folder) -> list[Folder]:
     return series(folder for name, folder in run.folders.items() if named_step(name) is not None)
 
 
-def is_trainers(folder: Folder) -> bool:
+def is_written_by_trainer(folder: Folder) -> bool:
     """Whether Trainer wrote the folder, going by the names in it. A sharded FSDP save has no training_args.bin."""
     if names.TRAINER_STATE in folder.files or names.TRAINING_ARGS in folder.files:
         return True
@@ -67,7 +67,7 @@ class TrainerFolder:
     @property
     def is_checkpoint(self) -> bool:
         """Whether Trainer saved it to be resumed."""
-        return is_trainers(self.folder) and self.is_for_resuming
+        return is_written_by_trainer(self.folder) and self.is_for_resuming
 
     @property
     def is_for_resuming(self) -> bool:

@@ -36,11 +36,7 @@ def check_steps(trainer: TrainerFolder, loaded: Loaded) -> Iterator[Finding]:
         message = f"it has counted {count.steps} steps, and the checkpoint is of step {step}"
         if count is optimizer and trainer.tags:
             continue  # DeepSpeed's own count drifts from Trainer's when an epoch ends between two updates.
-        if (
-            count.steps > step
-            or _is_copy_of_a_neighbours(trainer, optimizer)
-            or _lags_alone(trainer, count, odd, optimizer)
-        ):
+        if count.steps > step or _is_copied_from_a_neighbour(trainer, optimizer) or _lags_alone(count, odd, optimizer):
             yield error(Code.MIXED_SHARDS, count.path, f"{message}, so it is from another save", help)
         elif trainer.args.get("fp16") is False and count is odd[0] and not trainer.tags:
             yield warning(Code.MIXED_SHARDS, count.path, f"{message}: it is from another save, or was reset", help)
@@ -53,7 +49,7 @@ def _optimizer(loaded: Loaded) -> Count | None:
     return optimizer_count(loaded)
 
 
-def _lags_alone(trainer: TrainerFolder, count: Count, odd: list[Count], optimizer: Count | None) -> bool:
+def _lags_alone(count: Count, odd: list[Count], optimizer: Count | None) -> bool:
     """Whether the scheduler lags behind an optimizer that is up to date.
 
     The reverse proves nothing: a parameter that was frozen for a while, or an optimizer that is reset on purpose, lags.
@@ -61,7 +57,7 @@ def _lags_alone(trainer: TrainerFolder, count: Count, odd: list[Count], optimize
     return optimizer is not None and count is not optimizer and count.steps < optimizer.steps and odd == [count]
 
 
-def _is_copy_of_a_neighbours(trainer: TrainerFolder, optimizer: Count | None) -> bool:
+def _is_copied_from_a_neighbour(trainer: TrainerFolder, optimizer: Count | None) -> bool:
     if optimizer is None or optimizer.steps == trainer.step:
         return False
     name = optimizer.path.rpartition("/")[2]

@@ -68,14 +68,16 @@ def _sort(folder: Folder) -> _Sorted:
         for suffix in by_suffix.keys() - _DATA_SUFFIXES - {"npy"}:
             alike = by_suffix[suffix]
             if suffix in bulk:
-                alike = [name for name in alike if _is_a_checkpoints(_HASH.sub("0", name.translate(_DIGITS_AS_ZEROS)))]
+                alike = [
+                    name for name in alike if _is_checkpoint_name(_HASH.sub("0", name.translate(_DIGITS_AS_ZEROS)))
+                ]
             kept.update(alike)
         _sorted[folder] = _Sorted(list(filter(kept.__contains__, folder.files)), bulk)
     return _sorted[folder]
 
 
 @lru_cache(maxsize=256)
-def _is_a_checkpoints(name: str) -> bool:
+def _is_checkpoint_name(name: str) -> bool:
     """Asked with the numbers and hashes in a name as zeros, so once for all of a dataset's files."""
     is_named = names.CHECKPOINT_FILE.fullmatch(name) or names.UNFINISHED.fullmatch(name) or name == names.TRAINER_STATE
     return bool(is_named or set_of(name))

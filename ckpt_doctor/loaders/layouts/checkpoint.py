@@ -24,7 +24,7 @@ class WeightChoice:
     key: str | None = None
     tag: str | None = None
     weights: str = "auto"
-    is_for_a_look: bool = field(default=False, compare=False)
+    is_metadata_only: bool = field(default=False, compare=False)
     """Whether no values will be read, so that a remote checkpoint's parts need only be sampled."""
     is_config_given: bool = False
     """Whether the caller has a config for them, so that the one beside them does not count."""

@@ -58,7 +58,7 @@ def load(candidate: Candidate, files: FileCache, choice: WeightChoice) -> Checkp
         return checkpoint.stopped_by(failure.finding)
     described_in = metadata[0].file.path
     items = ItemReader(candidate.path, described_in, entries, DataFiles(candidate.path, described_in, data, files))
-    is_sampled = is_remote and choice.is_for_a_look
+    is_sampled = is_remote and choice.is_metadata_only
     try:
         state = items.state()
         counters = items.step_counters()
