@@ -14,6 +14,7 @@ from ckpt_doctor.core.help import Command, Help, command
 from ckpt_doctor.frameworks.libraries.adapters import find_adapter, is_whole_peft_model
 from ckpt_doctor.frameworks.needed_objects import Need, find_need
 from ckpt_doctor.loaders.discovery.registry import layout_of
+from ckpt_doctor.loaders.discovery.tags import LATEST
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
@@ -67,6 +68,9 @@ def export_command(found: Examination, paths: list[str]) -> Command | None:
         return None
     if checkpoint.files[0].format == FileFormat.PICKLE and not _names_torch(checkpoint.files[0]):
         return None  # The arrays of a scikit-learn model, for instance, are no model without their classes.
+    failed = {finding.path for finding in found.findings if finding.severity is Severity.ERROR}
+    if any(folder.join(LATEST) in failed for folder in checkpoint.model_folders if LATEST in folder.files):
+        paths = [checkpoint.path]  # The folder above does not lead to the tag.
     return command("convert", *paths, "--to", _export_target(checkpoint, found))
 
 
