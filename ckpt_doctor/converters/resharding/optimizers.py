@@ -14,8 +14,8 @@ from ckpt_doctor.loaders.layouts.deepspeed.records import OptimizerStates
 STEP = "step"
 _MOMENTS = frozenset({"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "grad_avg", "sum"})
 _MUON = "Muon, whose momentum covers whole matrices and not a partition"
-_ADAFACTOR = "Adafactor, which takes a partition for one tensor, so that another cut is another algorithm"
-_LAMB = "LAMB, which scales its step by the norm of a partition, so that another cut is another algorithm"
+_ADAFACTOR = "Adafactor, which takes a partition for one tensor, so that another split is another algorithm"
+_LAMB = "LAMB, which scales its step by the norm of a partition, so that another split is another algorithm"
 _BLOCK_WISE = "quantized, with scales for blocks of a partition"
 _BY_STATE_KEY = {
     **dict.fromkeys(("RMS", "exp_avg_sq_row", "variance", "row_var"), _ADAFACTOR),
@@ -73,7 +73,7 @@ def _state_of(rank: OptimizerStates, number: int, path: str) -> State:
         kinds = [_BY_STATE_KEY[key] for key in unknown if key in _BY_STATE_KEY]
         if kinds:
             raise cannot_reshard(path, f"its optimizer is {kinds[0]}")
-        raise cannot_reshard(path, f"its optimizer keeps {listed(unknown)}, and it is not known how that is cut")
+        raise cannot_reshard(path, f"its optimizer keeps {listed(unknown)}, and it is not known how that is split")
     state = State(entries, rank.file.path)
     for key, moment in state.moments.items():
         if not _is_flat_and_plain(moment):

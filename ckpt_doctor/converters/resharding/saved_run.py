@@ -155,10 +155,10 @@ def _require_known_layout(checkpoint: ZeroCheckpoint, topology: Topology) -> Non
     is_on_nvme = any("offloaded_tensors" in folder.folders for folder in checkpoint.tag_folders)
     is_quantizing = Config(model.entries.get("ds_config")).is_on(ZERO, "zero_quantized_nontrainable_weights")
     obstacles = {
-        "it was saved without ZeRO, so nothing in it is cut by rank": topology.stage == 0,
+        "it was saved without ZeRO, so nothing in it is split by rank": topology.stage == 0,
         "its optimizer was offloaded to NVMe, where the state has no names": is_on_nvme,
         "its experts are fused and placed by AutoEP": model.entries.get("ds_autoep_layers") is not None,
-        "it was saved with MiCS, which cuts by mics_shard_size and not by the world size": topology.mics_shard_size,
+        "it was saved with MiCS, which splits by mics_shard_size and not by the world size": topology.mics_shard_size,
         "it was saved with ZenFlow, whose masters lag behind the model": topology.is_zenflow,
         "its files are named by the sequence-parallel rank of Ulysses": tag.sequence_parallel_size > 1,
         "it has experts as well as pipeline or tensor parallelism": tag.experts and len(topology.models) > 1,
@@ -181,7 +181,7 @@ def _require_known_entries(rank: OptimizerStates, path: str) -> None:
             isinstance(each, AnyTensor) and each.numel > 1 for _, each in walk(value)
         ):
             raise cannot_reshard(
-                path, f"its optimizer files hold {key_text(key)[:200]}, and it is not known how that is cut"
+                path, f"its optimizer files hold {key_text(key)[:200]}, and it is not known how that is split"
             )
 
 

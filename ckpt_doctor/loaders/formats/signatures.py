@@ -61,7 +61,7 @@ WEB_PAGE = Signature(
     rb"(?:\xef\xbb\xbf)?\s*<",
     "a web page, saved in place of the file",
     Nature.STAND_IN,
-    "download it from its raw URL, signed in",
+    "download it from its raw URL, and sign in if the site asks for that",
 )
 ZEROS = Signature(
     rb"\0+\Z", "the file starts with nothing but zeros, as after an unfinished download", Nature.STAND_IN, COPY_AGAIN

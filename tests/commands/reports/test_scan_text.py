@@ -60,6 +60,15 @@ def test_a_plan_that_cures_no_error_says_so_first(tmp_path):
     assert run("repair", folder, "--in-place").exit_code == 1
 
 
+def test_the_advice_to_revoke_a_token_survives_beside_other_repairs(tmp_path):
+    moved = copy_of("hf-plain-llama", tmp_path).parent.rename(tmp_path / "moved")
+
+    report = run("scan", moved).stdout
+
+    assert "moved-best-checkpoint" in report
+    assert "Revoke the token" in report
+
+
 def test_the_command_for_two_nodes_works(tmp_path):
     first, second = copy_of("fsdp2-per-rank-w3", tmp_path), tmp_path / "node1"
     second.mkdir()

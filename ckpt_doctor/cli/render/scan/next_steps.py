@@ -44,7 +44,11 @@ def _cures(findings: list[Finding], paths: list[str], flags: list[str], *, knows
     repairs = {help.command: help for help in helps if _verb(help) == "repair"}
     if len(repairs) > 1 and len(paths) == 1:
         words, *others = {help.words for help in repairs.values()}
-        yield Help("see what can be cured" if others else words, command("repair", paths[0], *flags))
+        if others:
+            words = "see what can be cured"
+            if any(finding.code == Code.SECRET for finding in findings):  # No repair can do this part.
+                words = f"revoke the token if its file was ever shared, and {words}"
+        yield Help(words, command("repair", paths[0], *flags))
     elif repairs:
         first = next(iter(repairs.values()))
         assert isinstance(first.command, Command)

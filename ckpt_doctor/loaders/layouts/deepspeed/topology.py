@@ -158,7 +158,7 @@ class Topology:
             return Help("join the slices with DeepSpeed's ds_to_universal.py, and convert its output")
         if self.model.setting("tensor_parallel") is not None:
             return GATHER_IN_DEEPSPEED
-        return Help("only the code that cut the model knows: load it with that, gather the weights, and save them")
+        return Help("only the code that split the model knows: load it with that, gather the weights, and save them")
 
     def require_model_files(self) -> None:
         """Raise unless each model-parallel rank has a model file, all of one step, and no other rank has any file."""

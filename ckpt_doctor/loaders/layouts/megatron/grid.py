@@ -60,7 +60,7 @@ class Grid:
         )
         if grid.expert_tensor > tensor and args.get("num_experts"):
             message = (
-                f"its experts were cut into {grid.expert_tensor} slices, but Megatron names a file by its tensor rank, "
+                f"each expert had {grid.expert_tensor} slices, but Megatron names a file by its tensor rank, "
                 f"of which there were {tensor}. So ranks overwrote each other's files, and the other slices are lost"
             )
             raise refusal(Code.UNSUPPORTED_LAYOUT, path, message, "have the run save with --ckpt-format torch_dist")

@@ -92,15 +92,17 @@ def _rank_file(folder: str, file: File) -> RankFile:
         raise refusal(Code.UNSUPPORTED_LAYOUT, path, message, _BEFORE_CORE)
     args = args_in(root)
     if args is None or size_of(args, "tensor_model_parallel_size") is None:
-        message = "its files do not have Megatron's args, which tell how the model was cut"
+        message = "its files do not have Megatron's args, which tell how the model was split"
         raise refusal(Code.UNSUPPORTED_LAYOUT, path, message, TO_TORCH_DIST)
     return RankFile(folder, file, args, root.get("iteration"))
 
 
 def _state_dicts(root: Value) -> dict[int, dict[Value, Value]]:
     """The state dict of each virtual stage."""
+    if not isinstance(root, dict):
+        return {}
     found = {}
-    for key, value in root.items() if isinstance(root, dict) else ():
+    for key, value in root.items():
         if (match := _MODEL_KEY.fullmatch(key_text(key))) and isinstance(value, dict):
             found[int(match[1] or 0)] = value
     return found

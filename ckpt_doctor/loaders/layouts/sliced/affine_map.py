@@ -114,13 +114,13 @@ class AffineMap:
             pattern = f"^{re.escape(name.replace(ONLY_IN_PARAMETER_NAMES, ''))}$"
             if pattern in self._unmapped:
                 reason = key_text(self._unmapped[pattern])[:200]
-                raise self._unsupported(f"AutoTP did not record how it cut {name}: {reason}")
+                raise self._unsupported(f"AutoTP did not record how it split {name}: {reason}")
             if pattern in self._entries:
                 return self._cut(name, self._entries[pattern])
         return None
 
     def without_entry(self, name: str) -> CheckpointError:
-        return self._unsupported(f"AutoTP did not record how it cut {name}")
+        return self._unsupported(f"AutoTP did not record how it split {name}")
 
     def _cut(self, name: str, entry: Value) -> Cut:
         match entry:
@@ -172,7 +172,7 @@ class AffineMap:
             size == 1 or stride == pitch for size, stride, pitch in zip(shape, strides, pitches, strict=True)
         )
         if not is_box:
-            raise self._unsupported(f"{name} is cut into other parts than ranges of its rows and columns")
+            raise self._unsupported(f"{name} is split into other parts than ranges of its rows and columns")
         return tuple(offset // pitch % size for pitch, size in zip(pitches, whole, strict=True))
 
     def _malformed(self, name: str) -> CheckpointError:

@@ -101,7 +101,7 @@ def _require_every_rank(
             message = f"it is named as slice {rank}, but the shape of {QUERIES} leaves room for only {count}"
             raise refusal(Code.MIXED_SHARDS, file.path, message, "it is from another model or a copy: move it away")
     if absent := [f"consolidated.{rank:02}.pth" for rank in range(count) if rank not in by_rank]:
-        message = f"the model is cut into {count} slices, and it lacks {listed(fold_numbers(absent))}"
+        message = f"the model is split into {count} slices, and it lacks {listed(fold_numbers(absent))}"
         raise refusal(Code.MISSING_FILE, f"{folder}/{absent[0]}", message, _DOWNLOAD)
 
 

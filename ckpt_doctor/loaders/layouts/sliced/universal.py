@@ -100,7 +100,7 @@ def _require_supported(topology: Topology) -> None:
         message = "it has only ZenFlow's masters, which lag behind the model"
         raise refusal(Code.UNSUPPORTED_LAYOUT, path, message, _TAKE_THE_ORIGINAL)
     if topology.is_tensor_parallel and not model.lists_cuts:
-        message = "it was made from tensor-parallel files that record no cuts, so all slices were joined by their rows"
+        message = "it was made from tensor-parallel files with no map of their slices, so all were joined by their rows"
         raise refusal(Code.UNSUPPORTED_LAYOUT, path, message, _GATHER_THE_ORIGINAL)
 
 
