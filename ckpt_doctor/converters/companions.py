@@ -14,7 +14,7 @@ from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.tensors.dtypes import DType
 from ckpt_doctor.core.tensors.recipes import AnyTensor
-from ckpt_doctor.frameworks.libraries.transformers import CONFIG
+from ckpt_doctor.frameworks.libraries.transformers import CONFIG, with_sub_configs
 from ckpt_doctor.loaders.discovery.names import TRAINER_STATE, TRAINING_ARGS
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.json_files import read_json_object
@@ -74,9 +74,8 @@ def _config(name: str, source: Source, dtype: DType) -> OutputFile:
     config = read_json_object(source, Code.CORRUPT, help)
     if "model_type" in config and not any(key in config for key in _DTYPE_KEYS):
         config["torch_dtype"] = None
-    sub_configs = [value for value in config.values() if isinstance(value, dict) and "model_type" in value]
     is_changed = False
-    for part in (config, *sub_configs):
+    for part in with_sub_configs(config):
         for key in _DTYPE_KEYS:
             if key in part and part[key] != dtype.name:
                 part[key] = dtype.name

@@ -1,7 +1,6 @@
 """The base's config, changed where the adapter has changed the model."""
 
 import re
-from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
@@ -11,6 +10,7 @@ from ckpt_doctor.converters.merging.updates import RIGHT_BASE
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.text import listed
+from ckpt_doctor.frameworks.libraries.transformers import with_sub_configs
 from ckpt_doctor.frameworks.translation.architecture import table
 
 _TASK_CLASSES = {
@@ -42,7 +42,7 @@ def merged_config(config: dict[str, Any], model: MergedModel, path: str) -> tupl
     config, changes = deepcopy(config), []
     if model.vocabulary:
         old, new = model.vocabulary
-        sized = [part for part in _parts(config) if part.get("vocab_size") == old]
+        sized = [part for part in with_sub_configs(config) if part.get("vocab_size") == old]
         if not sized:
             message = f"the adapter resized the base's {old:,} tokens, but the base's config has no such vocab_size"
             raise refusal(Code.MODEL_MISMATCH, path, message, RIGHT_BASE)
@@ -61,14 +61,8 @@ def merged_config(config: dict[str, Any], model: MergedModel, path: str) -> tupl
             message = f"it trained {name} apart from {source}, and an encoder-decoder model cannot untie them"
             help = "keep it as an adapter, for PeftModel.from_pretrained: PEFT's merge would give another model"
             raise refusal(Code.UNSUPPORTED_ADAPTER, path, message, help)
-        for part in _parts(config):
+        for part in with_sub_configs(config):
             if part is config or "vocab_size" in part or "tie_word_embeddings" in part:
                 part["tie_word_embeddings"] = False
         changes.append(f"tie_word_embeddings became false, since the adapter trained {name} apart from {source}")
     return config, changes
-
-
-def _parts(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The config, and those of the models inside it, such as `text_config`."""
-    yield config
-    yield from (value for value in config.values() if isinstance(value, dict) and "model_type" in value)

@@ -11,7 +11,7 @@ from pathlib import Path
 from ckpt_doctor.converters.destination import Destination
 from ckpt_doctor.converters.plan import CommitOrder, Plan, Stale
 from ckpt_doctor.converters.resharding.batch import Batch, keep_batch
-from ckpt_doctor.converters.resharding.beside import RANDOM_STATES, Beside, read_beside
+from ckpt_doctor.converters.resharding.beside import Beside, read_beside
 from ckpt_doctor.converters.resharding.config import KEEP_THE_STAGE, ZERO, cannot_reshard
 from ckpt_doctor.converters.resharding.plain_trainer import plain_files
 from ckpt_doctor.converters.resharding.saved_run import SavedRun, read_run
@@ -23,6 +23,7 @@ from ckpt_doctor.core.io.sources import Source, absolute
 from ckpt_doctor.core.tensors.dtypes import FLOAT32
 from ckpt_doctor.core.text import counted
 from ckpt_doctor.core.values.descent import collector_paused
+from ckpt_doctor.frameworks.loops.accelerate import RANDOM_STATES
 from ckpt_doctor.frameworks.loops.trainer import TRAINER
 from ckpt_doctor.frameworks.trainer.folder import RNG_FILE, SCHEDULER
 from ckpt_doctor.loaders.discovery import names

@@ -18,20 +18,18 @@ from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.text import fold_numbers, listed
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.frameworks.loaded import Loaded
-from ckpt_doctor.frameworks.loops.accelerate import ACCELERATE
+from ckpt_doctor.frameworks.loops.accelerate import ACCELERATE, RANDOM_STATES
 from ckpt_doctor.frameworks.loops.loop import TrainingLoop
 from ckpt_doctor.frameworks.loops.trainer import TRAINER
-from ckpt_doctor.frameworks.trainer.folder import RNG_FILE, TrainerFolder
+from ckpt_doctor.frameworks.trainer.folder import LONE_RNG_FILE, RNG_FILE, TrainerFolder
 from ckpt_doctor.loaders.contents import whole_root
 from ckpt_doctor.loaders.discovery import names
-from ckpt_doctor.loaders.discovery.tags import LATEST, is_tag, read_latest
+from ckpt_doctor.loaders.discovery.tags import LATEST, LATEST_UNIVERSAL, is_tag, read_latest
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.trainer.state import load_trainer_state
 
-RANDOM_STATES = re.compile(r"random_states_([0-9]{1,6})\.pkl")
 _SCHEDULER = re.compile(r"scheduler(?:_[0-9]+)?\.bin")
 _OF_ONE_RANK = re.compile(r"(?<!expp_)(?<!mp_)rank[_-]?[0-9]|^dl_state_dict")
-_UNIVERSAL = "latest_universal"
 
 
 @dataclass(repr=False)
@@ -81,7 +79,7 @@ class Beside:
             else:
                 outputs.append(self.copy(name, source))
         for rank, source in enumerate(self._of_each_rank(RNG_FILE, world_size)):
-            name = f"rng_state_{rank}.pth" if world_size > 1 else "rng_state.pth"
+            name = f"rng_state_{rank}.pth" if world_size > 1 else LONE_RNG_FILE
             if name not in skipped:
                 outputs.append(self.copy(name, source))
         for rank, source in enumerate(self._of_each_rank(RANDOM_STATES, world_size)):
@@ -159,7 +157,7 @@ def read_beside(run: SavedRun, files: FileCache, output: str) -> Beside:
         reason = f"Trainer's files beside it belong to {latest.meant}, which latest names"
         raise cannot_reshard(run.path, reason, "reshard that tag")
     for home in reversed(homes):
-        beside.sources |= {name: each for name, each in _own_files(home) if name not in (LATEST, _UNIVERSAL)}
+        beside.sources |= {name: each for name, each in _own_files(home) if name not in (LATEST, LATEST_UNIVERSAL)}
         for name, child in home.folders.items():
             if names.is_ignored_folder(name) or child.identity in (output, *(tag.identity for tag in tags)):
                 continue

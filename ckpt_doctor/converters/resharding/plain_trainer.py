@@ -20,11 +20,10 @@ from ckpt_doctor.core.text import fold_numbers, listed
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.frameworks.libraries.adapters import find_adapter
 from ckpt_doctor.frameworks.loops.trainer import TRAINER
-from ckpt_doctor.frameworks.trainer.folder import RNG_FILE, SCHEDULER
+from ckpt_doctor.frameworks.trainer.folder import LONE_RNG_FILE, RNG_FILE, SCHEDULER
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.names import TRAINER_OPTIMIZER
 
-_RNG = "rng_state.pth"
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(?:^|[._])norm(?:$|\.)", re.IGNORECASE)
 """The names that Trainer exempts from weight decay. It also exempts `nn.LayerNorm`, which no name gives away."""
 _DEEPSPEEDS_SCRIPTS = (names.ZERO_SCRIPT, "zero_to_torch.py")
@@ -133,7 +132,7 @@ def _random_state(beside: Beside) -> list[OutputFile]:
     if name is None or not isinstance(state, dict):
         return []
     firsts = {device: each[0] for device, each in state.items() if _are_device_states(each)}
-    return [PickledTree.exactly(state | firsts, beside.sources[name].path).file(_RNG)] if firsts else []
+    return [PickledTree.exactly(state | firsts, beside.sources[name].path).file(LONE_RNG_FILE)] if firsts else []
 
 
 def _are_device_states(value: Value) -> bool:

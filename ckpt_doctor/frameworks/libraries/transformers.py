@@ -1,6 +1,7 @@
 """What `from_pretrained` of transformers makes of a folder."""
 
 import re
+from typing import Any
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import warning
@@ -22,6 +23,11 @@ OTHER_FILES = re.compile(
 )
 """The names of the files beside the weights that belong to a model."""
 _PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+
+
+def with_sub_configs(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """The config, and those of the models inside it, such as `text_config`."""
+    return [config, *(value for value in config.values() if isinstance(value, dict) and "model_type" in value)]
 
 
 def _check(model: ModelFolder) -> Identity | None:

@@ -19,7 +19,7 @@ from ckpt_doctor.loaders.discovery.tags import LATEST
 from ckpt_doctor.loaders.layouts.optimizer_state import has_optimizer_state
 
 _OPTIMIZER, _SCHEDULER = "optimizer.bin", "scheduler.bin"
-_RANDOM_STATE = re.compile(r"random_states_([0-9]{1,6})\.pkl")
+RANDOM_STATES = re.compile(r"random_states_([0-9]{1,6})\.pkl")
 _STATE = re.compile(
     r"(?:model|pytorch_model(?:_fsdp)?|optimizer|scheduler|sampler|dl_state_dict|custom_checkpoint)"
     r"(?:_[0-9]+)?(?:\.(?:safetensors|bin|pkl))?|scaler\.pt"
@@ -31,7 +31,7 @@ _AUTOMATIC_NAME = re.compile(r"checkpoint_[0-9]+")
 
 def _owns_folder(folder: Folder) -> bool:
     """A whole save has random states. One that was killed has nothing but the first of its files."""
-    if any(map(_RANDOM_STATE.fullmatch, folder.files)):
+    if any(map(RANDOM_STATES.fullmatch, folder.files)):
         return True
     present = [name for name in names_in(folder) if name not in (LATEST, names.ZERO_SCRIPT)]
     if not all(map(_STATE.fullmatch, present)):
@@ -44,8 +44,8 @@ def _owns_folder(folder: Folder) -> bool:
 def _examine(loaded: Loaded) -> Resume:
     folder = loaded.folder
     assert folder is not None
-    whole = next((other for other in neighbours(folder) if any(map(_RANDOM_STATE.fullmatch, other.files))), None)
-    ranks = saved_ranks(loaded, _RANDOM_STATE)
+    whole = next((other for other in neighbours(folder) if any(map(RANDOM_STATES.fullmatch, other.files))), None)
+    ranks = saved_ranks(loaded, RANDOM_STATES)
     world_size = max([1, *(rank + 1 for rank in ranks), *(each.world_size or 0 for each in loaded.checkpoints)])
     lost_ranks = [f"random_states_{rank}.pkl" for rank in range(world_size) if rank not in ranks]
     missing = lacking(folder, whole, _STATE.fullmatch) or _missing_parts(loaded)
@@ -61,7 +61,7 @@ def _examine(loaded: Loaded) -> Resume:
 
 
 def _reads(name: str) -> bool:
-    return bool(_STATE.fullmatch(name) or _RANDOM_STATE.fullmatch(name)) or name.endswith((".safetensors", ".bin"))
+    return bool(_STATE.fullmatch(name) or RANDOM_STATES.fullmatch(name)) or name.endswith((".safetensors", ".bin"))
 
 
 def _step(loaded: Loaded, folder: Folder) -> int | None:
@@ -129,8 +129,8 @@ def _has_same_model(folder: Folder, other: Folder) -> bool:
 def _doubts(loaded: Loaded, folder: Folder, whole: Folder | None) -> Iterator[Finding]:
     """What may be missing, since nothing records how many ranks and objects the script has."""
     help = "if your script has it, copy it here or resume from another save"
-    fewer = lacking(folder, whole, _RANDOM_STATE.fullmatch)
-    if whole is not None and fewer and any(map(_RANDOM_STATE.fullmatch, folder.files)):
+    fewer = lacking(folder, whole, RANDOM_STATES.fullmatch)
+    if whole is not None and fewer and any(map(RANDOM_STATES.fullmatch, folder.files)):
         message = f"{whole.name} has {fewer[-1]} and this save does not: it is lost, or the number of ranks changed"
         yield note(Code.MISSING_RESUME_STATE, folder.path, message, help)
     groups = _root(loaded, folder, _OPTIMIZER).get("param_groups")

@@ -15,6 +15,7 @@ from ckpt_doctor.frameworks.loops.shortfalls import lost_random_state, missing_s
 from ckpt_doctor.frameworks.trainer.checks import check_checkpoint
 from ckpt_doctor.frameworks.trainer.folder import (
     INCOMPLETE_MARK,
+    LONE_RNG_FILE,
     RNG_FILE,
     SCHEDULER,
     TrainerFolder,
@@ -24,7 +25,6 @@ from ckpt_doctor.frameworks.trainer.steps import check_steps
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.tags import LATEST
 
-_ONLY_RANDOM_STATE = "rng_state.pth"
 _SCALER = "scaler.pt"
 _MOST_RANKS = 1 << 20
 _NEVER_READ = re.compile(
@@ -85,7 +85,7 @@ def _world_size(trainer: TrainerFolder, loaded: Loaded) -> int | None:
     sharded = max((each.world_size or 0 for each in (*loaded.checkpoints, *loaded.states)), default=0)
     if trainer.tags and sharded:
         return sharded
-    if ranks == {0} and _ONLY_RANDOM_STATE in trainer.folder.files:
+    if ranks == {0} and LONE_RNG_FILE in trainer.folder.files:
         return 1
     state = trainer.args.get("distributed_state")
     if isinstance(state, Instance) and (recorded := as_count(state.fields.get("num_processes"))):
@@ -99,7 +99,7 @@ def _check_ranks(trainer: TrainerFolder, loaded: Loaded, world_size: int | None)
     if saved and trainer.args.get("save_on_each_node") is True:
         return []
     if world_size in (None, 1):
-        return lost_random_state(trainer.folder, [] if saved else [_ONLY_RANDOM_STATE])
+        return lost_random_state(trainer.folder, [] if saved else [LONE_RNG_FILE])
     ranks = range(min(world_size or 1, _MOST_RANKS))
     return lost_random_state(trainer.folder, (f"rng_state_{rank}.pth" for rank in ranks if rank not in saved))
 

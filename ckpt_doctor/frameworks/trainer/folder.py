@@ -22,6 +22,8 @@ from ckpt_doctor.loaders.trainer.outline import StateOutline, outline_of
 INCOMPLETE_MARK = "checkpoint-is-incomplete.txt"
 LOSSES_HEADING = b"ckpt-doctor repair --allow-lossy gave up what follows. Delete this file to accept that.\n"
 RNG_FILE = re.compile(r"rng_state(?:_([0-9]{1,6}))?\.pth")
+LONE_RNG_FILE = "rng_state.pth"
+"""Its name in a run of one process."""
 SCHEDULER = "scheduler.pt"
 _OPTIMIZER = re.compile(r"(?:rank[0-9]+-of-[0-9]+-)?optimizer(?:\.pt(?:_.*)?|\.bin|_[0-9]+)")
 _ENUM_VALUES = {"ADAMW_BNB": "adamw_bnb_8bit", "PAGED_ADAMW": "paged_adamw_32bit", "PAGED_LION": "paged_lion_32bit"}
