@@ -27,7 +27,6 @@ _PATTERN = rb"""
     (?=[Xu])                               # The next name, or the SETITEMS that takes the entries.
 """
 """What follows the text of a tensor's name. Each `r` puts a node into the memo."""
-_ENTRY = re.compile(_PATTERN.replace(b"TUPLE", _TUPLE).replace(b"INT", _INT).replace(b"GET", _GET), re.S | re.X)
 _key, _kind = itemgetter(2, 3), itemgetter(1, 5, 6, 8, 10, 12, 14)
 _memo_indices = itemgetter(0, 4, 7, 9, 11, 13, 15, 16, 17)
 _PACKERS = {count: struct.Struct(f"<{count}I").pack for count in (8, 9)}
@@ -49,6 +48,8 @@ def read_with_like_tensors(data: bytes, path: str) -> Pickle:
 
 class _Dialect:
     def __init__(self) -> None:
+        pattern = _PATTERN.replace(b"TUPLE", _TUPLE).replace(b"INT", _INT).replace(b"GET", _GET)
+        self._entry = re.compile(pattern, re.DOTALL | re.VERBOSE)  # Not on import, which is most of a small scan.
         self._first_calls: dict[tuple[bytes, ...], int] = {}
         """Which of the pickle's calls made the first tensor of each kind."""
         self._models: dict[tuple[bytes, ...], Call] = {}
@@ -76,7 +77,7 @@ class _Dialect:
         """Read a name and a like tensor. False if what follows is left to the usual handlers."""
         data, memo, start = machine.data, machine.memo, machine.position + _LENGTH.size
         stop = start + _LENGTH.unpack_from(data, machine.position)[0]
-        match = _ENTRY.match(data, stop)
+        match = self._entry.match(data, stop)
         # In a memo that is only appended to, the same opcodes get the same nodes.
         if match is None or machine.is_memo_irregular:
             return False
