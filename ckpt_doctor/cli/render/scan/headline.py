@@ -1,6 +1,7 @@
 """The first line of a scan's report, which answers the user's question and claims no more than was checked."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from ckpt_doctor.analyzer.advice import final_model
 from ckpt_doctor.analyzer.coverage.ledger import Coverage
@@ -45,6 +46,22 @@ _REFUSALS = {
 }
 
 
+class _Answer(NamedTuple):
+    words: str
+    is_intact: bool = False
+    """Whether it says that no fault was found."""
+    promise: str = ""
+    """What follows "OK:", if it starts so."""
+
+
+def _ok(promise: str) -> _Answer:
+    return _Answer(f"OK: {promise}.", is_intact=True, promise=promise)
+
+
+def _intact(words: str) -> _Answer:
+    return _Answer(words, is_intact=True)
+
+
 def headline(scan: Scan) -> str:
     words = _as_far_as_examined(as_found(scan))
     # A waiver does not change what is true of the files, but it does change the exit code.
@@ -55,45 +72,43 @@ def headline(scan: Scan) -> str:
 
 
 def _as_far_as_examined(scan: Scan) -> str:
-    words = _answer(scan)
-    if not words.startswith(("OK", "Intact", "No fault")):
-        return words
-    if words.startswith("OK") and any(survey.is_in_archive for survey in scan.examination.surveys):
-        words = f"{words.removesuffix('.')}, once it is unpacked."
+    answer = _answer(scan)
+    if answer.promise and any(survey.is_in_archive for survey in scan.examination.surveys):
+        answer = _ok(f"{answer.promise}, once it is unpacked")
     if unexamined := [finding for finding in scan.report.findings if finding.code == Code.NOT_EXAMINED]:
         count = counted(len(unexamined), "file that could run code was", "files that could run code were")
-        if words.startswith("OK"):
-            return f"Cannot tell: {count} not examined. Apart from that, {words.removeprefix('OK: ')}"
-        if all(finding.code == Code.NOT_EXAMINED for finding in scan.report.errors):
+        if answer.promise:
+            return f"Cannot tell: {count} not examined. Apart from that, {answer.promise}."
+        if answer.is_intact and all(finding.code == Code.NOT_EXAMINED for finding in scan.report.errors):
             return f"Cannot tell: {count} not examined."
-    return words
+    return answer.words
 
 
-def _answer(scan: Scan) -> str:
+def _answer(scan: Scan) -> _Answer:
     report, found = scan.report, scan.examination
     if any(finding.code == Code.DANGEROUS_GLOBAL for finding in report.errors):
-        return "Dangerous: loading this without weights_only could run code."
+        return _Answer("Dangerous: loading this without weights_only could run code.")
     errors = [finding for finding in report.errors if finding.code not in _ABOUT_CODE]
     damage = [finding for finding in errors if not finding.is_about_access]
     if errors and not damage:
-        return "Cannot tell: some of it could not be read."
+        return _Answer("Cannot tell: some of it could not be read.")
     saves = in_order(found.saves)
     final = [model for model in found.models if model.path == found.surveys[0].path] if final_model(found) else []
     if final and not damage and good_saves(saves) == saves:
-        words = _of_models(final)
+        answer = _of_models(final)
     elif len(saves) > 1 and is_one_run(saves):
-        words = _of_run(saves, damage)
+        answer = _of_run(saves, damage)
     elif len(saves) == 1 and (damage or _is_about_resuming(saves[0], report)):
-        words = _of_save(saves[0], damage)
+        answer = _of_save(saves[0], damage)
     elif damage:
-        words = _of_damage(damage, report, found.models)
+        answer = _of_damage(damage, report, found.models)
     elif found.models and not _caveat(report, found.models):
-        words = _of_models(found.models)
+        answer = _of_models(found.models)
     else:
         return _of_files(report, found.models, scan.coverage)
-    if words.startswith("OK") and any(finding.code != Code.NOT_EXAMINED for finding in report.errors):
-        return "Intact, but it names code that is not known to be harmless."
-    return words
+    if answer.promise and any(finding.code != Code.NOT_EXAMINED for finding in report.errors):
+        return _intact("Intact, but it names code that is not known to be harmless.")
+    return answer
 
 
 def _is_about_resuming(save: Save, report: ScanReport) -> bool:
@@ -103,14 +118,15 @@ def _is_about_resuming(save: Save, report: ScanReport) -> bool:
     return all(file.verdict == "loads" for file in for_torch_load(report)) and save.resumes is not False
 
 
-def _of_run(saves: list[Save], damage: list[Finding]) -> str:
+def _of_run(saves: list[Save], damage: list[Finding]) -> _Answer:
     newest, good = saves[-1], good_saves(saves)
     if not good or good[-1] is not newest:
         label = _label_of(newest)
-        return f"{label}: the last good checkpoint is {good[-1].path}." if good else f"{label}: no checkpoint is good."
+        last_good = f"the last good checkpoint is {good[-1].path}" if good else "no checkpoint is good"
+        return _Answer(f"{label}: {last_good}.")
     if damage:
-        return f"Damaged in part, but {_can_resume(newest)}."
-    return f"OK: {_can_resume(newest)}."
+        return _Answer(f"Damaged in part, but {_can_resume(newest)}.")
+    return _ok(_can_resume(newest))
 
 
 def _label_of(save: Save) -> str:
@@ -122,20 +138,17 @@ def _label_of(save: Save) -> str:
     return "Damaged" if save.obstacles[0].severity is Severity.ERROR else "Incomplete"
 
 
-def _of_save(save: Save, damage: list[Finding]) -> str:
+def _of_save(save: Save, damage: list[Finding]) -> _Answer:
     if save.diverged:
-        return "Diverged: training cannot go on from these values."
+        return _Answer("Diverged: training cannot go on from these values.")
     if save.obstacles:
-        return f"Will not resume: {_cause(save.obstacles[0])}."
+        return _Answer(f"Will not resume: {_cause(save.obstacles[0])}.")
     if damage:
-        return (
-            f"Damaged: {_cause(damage[0])}, though {_can_resume(save)}."
-            if save.resumes
-            else f"Damaged: {_cause(damage[0])}."
-        )
+        though = f", though {_can_resume(save)}" if save.resumes else ""
+        return _Answer(f"Damaged: {_cause(damage[0])}{though}.")
     if save.resumes is None:
-        return f"Cannot tell whether {save.loop.title} resumes exactly from it."
-    return f"OK: {_can_resume(save)}."
+        return _Answer(f"Cannot tell whether {save.loop.title} resumes exactly from it.")
+    return _ok(_can_resume(save))
 
 
 def _can_resume(save: Save) -> str:
@@ -144,34 +157,34 @@ def _can_resume(save: Save) -> str:
     return f"{save.loop.title} can resume from {step}" + (f" on {ranks:,} GPUs" if ranks > 1 else "")
 
 
-def _of_damage(damage: list[Finding], report: ScanReport, models: list[Model]) -> str:
+def _of_damage(damage: list[Finding], report: ScanReport, models: list[Model]) -> _Answer:
     if all(finding.code == Code.DIVERGED for finding in damage):
-        return "Diverged: the values are NaN or infinite."
+        return _Answer("Diverged: the values are NaN or infinite.")
     if any(model.loads is False for model in models):
-        return f"Will not load: {_cause(damage[0])}."
+        return _Answer(f"Will not load: {_cause(damage[0])}.")
     if not report.files:
-        return f"Nothing to examine: {damage[0].message}."
+        return _Answer(f"Nothing to examine: {damage[0].message}.")
     is_readable = any(file.format != FileFormat.UNKNOWN for file in report.files)
-    return f"{'Damaged' if is_readable else 'Cannot be read'}: {_cause(damage[0])}."
+    return _Answer(f"{'Damaged' if is_readable else 'Cannot be read'}: {_cause(damage[0])}.")
 
 
 def _cause(finding: Finding) -> str:
     return _CAUSES.get(finding.code, finding.message)
 
 
-def _of_models(models: list[Model]) -> str:
+def _of_models(models: list[Model]) -> _Answer:
     model, *others = models
     if any(each.loads is False for each in models):
-        return "Will not load as it is: the weights have to be converted first."
+        return _Answer("Will not load as it is: the weights have to be converted first.")
     if not all(each.loads for each in models):
-        return "No fault found, but only loading it would show whether it loads."
+        return _intact("No fault found, but only loading it would show whether it loads.")
     if (
         others
         and len({each.library for each in models}) > 1
         and all(each.path.startswith(model.path) for each in others)
     ):
         others = []  # The parts of a pipeline.
-    return f"OK: all {len(models):,} models load." if others else f"OK: {model.library} can load it."
+    return _ok(f"all {len(models):,} models load" if others else f"{model.library} can load it")
 
 
 def _caveat(report: ScanReport, models: list[Model]) -> str | None:
@@ -181,7 +194,7 @@ def _caveat(report: ScanReport, models: list[Model]) -> str | None:
     return next((words for code, words in _CAVEATS.items() if code in codes), None)
 
 
-def _of_files(report: ScanReport, models: list[Model], coverage: Coverage) -> str:
+def _of_files(report: ScanReport, models: list[Model], coverage: Coverage) -> _Answer:
     files, torch = for_torch_load(report), f"torch {report.torch}"
     verdicts = Counter(file.verdict for file in files)
     clauses = []
@@ -192,26 +205,26 @@ def _of_files(report: ScanReport, models: list[Model], coverage: Coverage) -> st
     if any(finding.code == Code.UNKNOWN_GLOBAL for finding in report.errors):
         clauses.append("it names code that is not known to be harmless")
     if caveat := _caveat(report, models):
-        return ", and ".join([caveat, *clauses]) + "."
+        return _Answer(", and ".join([caveat, *clauses]) + ".")
     if clauses:
-        return f"Intact, but {', and '.join(clauses)}."
+        return _intact(f"Intact, but {', and '.join(clauses)}.")
     if any(finding.code == Code.UNDETERMINED for finding in report.errors):
-        return "Cannot tell: a pickle could not be examined to its end."
+        return _Answer("Cannot tell: a pickle could not be examined to its end.")
     aside = any(file.format.is_pickled for file in coverage.risk_only)
     if aside and not any(FileFormat(file.format).is_pickled for file in files):
         pickles = "the pickles that were read" if coverage.unread else "its pickles"
-        return f"No fault found, and {pickles} name only code that is known or trusted."
+        return _intact(f"No fault found, and {pickles} name only code that is known or trusted.")
     if not report.files and not coverage.risk_only and coverage.unread:
-        return "No fault found, but no checkpoint was read."
+        return _intact("No fault found, but no checkpoint was read.")
     if not files:
-        return "Intact." if any(not file.risk_only for file in report.files) else "No fault found."
+        return _intact("Intact." if any(not file.risk_only for file in report.files) else "No fault found.")
     if not any(FileFormat(file.format).is_pickled for file in report.files):
-        return f"Intact, and nothing {'that was read' if coverage.unread else 'in it'} is pickled."
+        return _intact(f"Intact, and nothing {'that was read' if coverage.unread else 'in it'} is pickled.")
     if coverage.unread:
-        return f"OK: {torch} loads {'the checkpoint' if len(files) == 1 else 'every checkpoint'} that was read."
+        return _ok(f"{torch} loads {'the checkpoint' if len(files) == 1 else 'every checkpoint'} that was read")
     if aside:
-        return f"OK: {torch} loads {'the checkpoint' if len(files) == 1 else 'every checkpoint'} as it is."
-    return f"OK: {torch} loads {'it' if len(files) == 1 else 'every file'} as it is."
+        return _ok(f"{torch} loads {'the checkpoint' if len(files) == 1 else 'every checkpoint'} as it is")
+    return _ok(f"{torch} loads {'it' if len(files) == 1 else 'every file'} as it is")
 
 
 def for_torch_load(report: ScanReport) -> list[FileReport]:
