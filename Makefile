@@ -21,6 +21,7 @@ lint: .venv/installed
 
 benchmark: .venv/installed
 	.venv/bin/python -m benchmarks.run build/benchmark
+	.venv/bin/python -m benchmarks.remote build/benchmark
 	.venv/bin/python -m benchmarks.reshard build/benchmark
 	.venv/bin/python -m benchmarks.merge build/benchmark
 	.venv/bin/python -m benchmarks.dataset build/benchmark

@@ -1,5 +1,6 @@
 """Running functions on a Dask cluster."""
 
+import asyncio
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -14,6 +15,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 WORKER_WAIT_SECONDS = 600
 _POLL_SECONDS = 1
+_TIMEOUTS = (TimeoutError, asyncio.TimeoutError)  # One class from Python 3.11 on.
 _CHECK_CLUSTER = Help("check that the scheduler is running, and that its workers have this release of ckpt-doctor")
 
 
@@ -36,7 +38,7 @@ def run_on_cluster(address: str, work: Callable[[T], R], items: Sequence[T]) -> 
             future.add_done_callback(finished.put)
         try:
             for _ in futures:
-                yield _next_finished(finished, client, address).result()
+                yield _result_of(_next_finished(finished, client, address), client, address)
         except (distributed.KilledWorker, distributed.CancelledError, ImportError) as failure:
             raise refusal(Code.CLUSTER_FAILURE, address, f"the workers failed: {failure}", _CHECK_CLUSTER) from failure
 
@@ -68,10 +70,23 @@ def _next_finished(finished: SimpleQueue[Any], client: Any, address: str) -> Any
             _await_worker(client, address)
 
 
+def _result_of(future: Any, client: Any, address: str) -> Any:
+    """Fetch a result. It lies on its worker and is lost with it, and Dask would wait for another one for ever."""
+    patience = _POLL_SECONDS
+    while True:
+        try:
+            return future.result(timeout=patience)
+        except _TIMEOUTS:
+            if future.status == "error":
+                raise
+            _await_worker(client, address)
+            patience += _POLL_SECONDS
+
+
 def _await_worker(client: Any, address: str) -> None:
     try:
         client.wait_for_workers(1, timeout=WORKER_WAIT_SECONDS)
-    except TimeoutError as failure:
+    except _TIMEOUTS as failure:
         message = f"the cluster has had no worker for {WORKER_WAIT_SECONDS} seconds"
         help = "start workers, with a time limit that outlasts the conversion, and run the command again"
         raise refusal(Code.CLUSTER_FAILURE, address, message, help) from failure

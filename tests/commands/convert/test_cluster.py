@@ -87,12 +87,17 @@ def test_a_worker_killed_midway_changes_no_byte(cluster, tmp_path):
     assert contents(tmp_path / "remote") == contents(tmp_path / "local")
 
 
-def test_a_cluster_that_loses_its_last_worker_is_given_up(distributed, monkeypatch):
+@pytest.mark.parametrize("seconds", [[0.3] * 100, [0, 0]], ids=["at work", "with a result that was not fetched"])
+def test_a_cluster_that_loses_its_last_worker_is_given_up(distributed, monkeypatch, seconds):
     monkeypatch.setattr(dask, "WORKER_WAIT_SECONDS", 1)
     with distributed.LocalCluster(n_workers=1, threads_per_worker=1, processes=True, **LOOPBACK) as running:
-        results = dask.run_on_cluster(running.scheduler_address, time.sleep, [0.3] * 100)
+        running.wait_for_workers(1)
+        results = dask.run_on_cluster(running.scheduler_address, time.sleep, seconds)
         next(results)
+        time.sleep(0.1)
         running.scale(0)
+        while running.scheduler.workers:
+            time.sleep(0.05)
 
         with pytest.raises(CheckpointError, match="no worker for 1 seconds"):
             list(results)
