@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass, fields
@@ -11,6 +12,7 @@ from pathlib import Path
 from statistics import median
 
 Command = list[str | Path]
+ON_ONE_MACHINE = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,21 @@ class Cost:
     peak_mb: float
     read_mb: float
     read_calls: float
+
+
+def made(folder: Path, name: str, module: str) -> Path:
+    """The input that a module of `benchmarks` writes under this name, which is kept for later runs.
+
+    It is made in another process, since a child starts with its parent's peak memory.
+    """
+    path, partial = folder / name, folder / f"{name}.partial"
+    if not path.exists():
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        command = [sys.executable, "-m", f"benchmarks.{module}", partial, name]
+        subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | ON_ONE_MACHINE)
+        partial.rename(path)
+    return path
 
 
 def evict(folder: Path) -> None:

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.measure import Command, compare
+from benchmarks.measure import Command, compare, made
 from benchmarks.run import BIN, memory, ratio, seconds, table
 
 PEFT = """
@@ -30,17 +30,6 @@ assert ours.keys() == theirs.keys()
 print(sum(each.numel() for each in ours.values()), sum(int((ours[name] != theirs[name]).sum()) for name in ours))
 print(max(float((ours[name] - theirs[name]).abs().max()) for name in ours))
 """
-
-
-def made(folder: Path, name: str) -> Path:
-    """Made in another process, since a child starts with its parent's peak memory."""
-    path, partial = folder / f"merge-{name}", folder / f"merge-{name}.partial"
-    if not path.exists():
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        subprocess.run([sys.executable, "-m", "benchmarks.merge_inputs", partial, name], check=True, stdout=sys.stderr)
-        partial.rename(path)
-    return path
 
 
 def merge(source: Path, out: Path) -> Command:
@@ -87,9 +76,9 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("/dev/shm"), help="where to make the folder for outputs")
     args = parser.parse_args()
     out = args.output / "ckpt-doctor-merge-benchmark"
-    beside_peft(made(args.folder, "1.9gb"), out, args.rounds)
-    same_values(made(args.folder, "1.9gb"), out)
-    wide(made(args.folder, "70b-width"), out)
+    beside_peft(made(args.folder, "merge-1.9gb", "merge_inputs"), out, args.rounds)
+    same_values(made(args.folder, "merge-1.9gb", "merge_inputs"), out)
+    wide(made(args.folder, "merge-70b-width", "merge_inputs"), out)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ from benchmarks.inputs import Shapes, llama_shapes
 
 RANK = 16
 SIZES = {
-    "1.9gb": {"layers": 16, "hidden": 2048, "inner": 5504, "vocab": 34642, "kv": 2048},
-    "70b-width": {"layers": 4, "hidden": 8192, "inner": 28672, "vocab": 128256, "kv": 1024},
+    "merge-1.9gb": {"layers": 16, "hidden": 2048, "inner": 5504, "vocab": 34642, "kv": 2048},
+    "merge-70b-width": {"layers": 4, "hidden": 8192, "inner": 28672, "vocab": 128256, "kv": 1024},
 }
 
 
@@ -46,7 +46,7 @@ def write(root: Path, name: str) -> None:
         num_attention_heads=sizes["hidden"] // 128,
         num_key_value_heads=sizes["kv"] // 128,
     ).save_pretrained(root / "base")
-    if name == "70b-width":
+    if name == "merge-70b-width":
         write_holes(root / "base/model.safetensors", shapes)
     else:
         weights = {key: (torch.rand(shape) - 0.5).bfloat16() for key, shape in shapes.items()}

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.measure import Command, compare
+from benchmarks.measure import Command, compare, made
 from benchmarks.run import BIN, memory, ratio, seconds, table
 
 SCHEDULE_ONLY = """
@@ -32,18 +32,6 @@ if __name__ == "__main__":
 """
 
 
-def made(folder: Path, name: str) -> Path:
-    """Made in another process, since a child starts with its parent's peak memory."""
-    path, partial = folder / name, folder / f"{name}.partial"
-    if not path.exists():
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        command = [sys.executable, "-m", "benchmarks.reshard_inputs", partial, name]
-        subprocess.run(command, check=True, stdout=sys.stderr)
-        partial.rename(path)
-    return path
-
-
 def reshard(source: Path, out: Path, world_size: int, *flags: str) -> Command:
     return [BIN / "ckpt-doctor", "reshard", source, "--world-size", str(world_size), "-o", out / "new", *flags]
 
@@ -51,7 +39,7 @@ def reshard(source: Path, out: Path, world_size: int, *flags: str) -> Command:
 def real_saves(folder: Path, out: Path, rounds: int) -> None:
     rows = []
     for stage, other in ((2, 3), (3, 2)):
-        source = made(folder, f"trained-zero{stage}")
+        source = made(folder, f"trained-zero{stage}", "reshard_inputs")
         size = sum(path.stat().st_size for path in source.rglob("*.pt")) / 1e6
         commands = {
             "cp -r": ["cp", "-r", source, out / "new"],
@@ -79,7 +67,7 @@ def real_saves(folder: Path, out: Path, rounds: int) -> None:
 
 
 def many_ranks(folder: Path, out: Path) -> None:
-    source = made(folder, "sparse-70b")
+    source = made(folder, "sparse-70b", "reshard_inputs")
     commands = {
         "--dry-run": reshard(source, out, 384, "--dry-run"),
         "all up to the first byte written": [sys.executable, "-c", SCHEDULE_ONLY, source, out / "new"],
@@ -90,7 +78,7 @@ def many_ranks(folder: Path, out: Path) -> None:
 
 
 def on_a_cluster(folder: Path, out: Path) -> None:
-    source = made(folder, "trained-zero3")
+    source = made(folder, "trained-zero3", "reshard_inputs")
     subprocess.run(reshard(source, out, 3), check=True, stdout=sys.stderr)
     subprocess.run([sys.executable, "-c", ON_A_CLUSTER, source, out / "cluster"], check=True, stdout=sys.stderr)
     names = [str(path.relative_to(out / "new")) for path in (out / "new").rglob("*") if path.is_file()]

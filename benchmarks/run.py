@@ -9,15 +9,13 @@ import compileall
 import importlib.util
 import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks.measure import Command, Cost, compare
+from benchmarks.measure import ON_ONE_MACHINE, Command, Cost, compare, made
 
 BIN = Path(sys.executable).parent
-ON_ONE_MACHINE = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
 LOAD_AND_SAVE = """
 import sys, torch
 from safetensors.torch import save_file
@@ -75,19 +73,7 @@ class Bench:
         self.out = folder / "out"
 
     def input(self, name: str) -> Path:
-        """Made in another process, since a child starts with its parent's peak memory."""
-        path, partial = self.folder / name, self.folder / f"{name}.partial"
-        if not path.exists():
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-            subprocess.run(
-                [sys.executable, "-m", "benchmarks.inputs", partial, name],
-                check=True,
-                stdout=sys.stderr,
-                env=os.environ | ON_ONE_MACHINE,
-            )
-            partial.rename(path)
-        return path
+        return made(self.folder, name, "inputs")
 
     def convert(self, name: str, out: Path, *flags: str) -> Command:
         return [BIN / "ckpt-doctor", "convert", self.input(name), "--to", "safetensors", "-o", out, *flags]
