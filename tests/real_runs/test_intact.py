@@ -13,6 +13,8 @@ from tests.support.scenarios.catalog import ADAPTERS, FSDP, MODEL_PARALLEL, WHOL
 from tests.support.trainer_runs import tiny_llama
 
 _NO_DAMAGE = {"needs-allowlist", "needs-rewrite", "tokens-not-counted"}
+# The scenario for accelerate saves the model and the optimizer, but no random states.
+_SAVED_IN_PART = {"exclude-frozen-tie": "partial-weights", "w2-accelerate": "missing-resume-state"}
 
 
 def _codes(paths):
@@ -23,7 +25,7 @@ def _codes(paths):
 def test_the_output_is_the_live_model(saved, converted, name):
     path, live = saved(name)
     assert_same_weights(converted(path), live)
-    assert _codes(path) == ({"partial-weights"} if "exclude-frozen-tie" in name else set())
+    assert _codes(path) == {code for part, code in _SAVED_IN_PART.items() if part in name}
 
 
 @pytest.mark.parametrize("name", WHOLE_MODELS)

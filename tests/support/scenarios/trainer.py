@@ -28,8 +28,10 @@ def save_trainer(folder, *, lora=None, keep_frozen=False, **options):
     weights = live_weights(trainer.model)
     if lora is None:
         return weights
+    # A frozen embedding is in Trainer's own adapter file too, unless ZeRO-3 left that ungathered.
+    has_frozen = keep_frozen or options["zero"] != 3
     return get_peft_model_state_dict(
-        trainer.model, weights, trainer.model.active_adapter, save_embedding_layers=keep_frozen and "auto"
+        trainer.model, weights, trainer.model.active_adapter, save_embedding_layers=has_frozen and "auto"
     )
 
 

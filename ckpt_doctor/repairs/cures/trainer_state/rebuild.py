@@ -269,8 +269,8 @@ class Rebuild:
 def has_gap(trainer: TrainerFolder, state: dict[str, Any], last_logged_step: int) -> bool:
     """Whether Trainer logged a line between the end of the history and the checkpoint's step."""
     is_logged = trainer.is_checkpoint and trainer.args.get("logging_strategy") != "no"
-    due = last_logged_step + (state.get("logging_steps") or 1)
-    return is_logged and bool(due <= state.get("global_step", 0))
+    due = last_logged_step + (_number(state.get("logging_steps")) or 1)
+    return is_logged and bool(due <= (_number(state.get("global_step")) or 0))
 
 
 def _number(value: Any) -> Any:
