@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckpt_doctor.analyzer.checks.damage import Damage, with_damage
 from ckpt_doctor.analyzer.checks.devices import check_devices
@@ -19,8 +19,6 @@ from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.parallel import Progress
 from ckpt_doctor.frameworks.divergence import sample_values
 from ckpt_doctor.frameworks.libraries.confirmation import confirmed
-from ckpt_doctor.frameworks.libraries.library import Model
-from ckpt_doctor.frameworks.libraries.registry import find_models
 from ckpt_doctor.frameworks.loaded import Loaded
 from ckpt_doctor.frameworks.loops.loop import Save
 from ckpt_doctor.frameworks.loops.registry import find_saves
@@ -36,15 +34,20 @@ from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
 from ckpt_doctor.loaders.layouts.loading import load_checked, load_files
 from ckpt_doctor.loaders.layouts.weights import Reason
 
+if TYPE_CHECKING:
+    from ckpt_doctor.frameworks.libraries.library import Model
+
 
 @dataclass(frozen=True)
 class Examination:
+    """All that was found under the paths, before anything is judged for risk."""
+
     surveys: list[Survey]
     checkpoints: list[Checkpoint]
     """Those that hold weights, or would if they were whole."""
     files: list[File]
     findings: list[Finding]
-    models: list[Model]
+    models: list["Model"]
     saves: list[Save]
     sampled: set[str]
     """The paths of the checkpoints of which some values were read."""
@@ -107,12 +110,21 @@ def _asking_frameworks(surveys: list[Survey], whole: Loaded, finite: Set[Storage
     """Add whether the values have diverged, whether each model loads, and whether each save resumes."""
     folders = list({folder.path: folder for each in surveys for folder in _leading_folders(each)}.values())
     sampled = sample_values(whole, finite)
-    models = find_models(folders, whole)
+    models = _models_in(folders, whole)
     findings = [*whole.findings, *sampled.findings, *(finding for model in models for finding in model.findings)]
     saves = find_saves(folders, replace(whole, findings=findings), sampled.paths)
     findings += [finding for save in saves for finding in save.resume.findings]
     checkpoints, files = list(whole.checkpoints), list(whole.files)
     return Examination(surveys, checkpoints, files, list(dict.fromkeys(findings)), models, saves, sampled.paths)
+
+
+def _models_in(folders: list[Folder], whole: Loaded) -> list["Model"]:
+    """Every library knows its models by a JSON file, so without one their checks need not be imported."""
+    if not any(name.endswith(".json") for folder in folders for name in folder.files):
+        return []
+    from ckpt_doctor.frameworks.libraries.registry import find_models
+
+    return find_models(folders, whole)
 
 
 def files_at(paths: list[str], files: FileCache) -> list[File]:

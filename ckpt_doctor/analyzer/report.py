@@ -9,6 +9,8 @@ SCHEMA_VERSION = 1
 
 @dataclass(frozen=True)
 class GlobalReport:
+    """A class or function that a pickle names."""
+
     name: str
     allowed: bool
     risk: str
@@ -18,6 +20,8 @@ class GlobalReport:
 
 @dataclass(frozen=True)
 class FileReport:
+    """One file, and what `torch.load` would do with it."""
+
     path: str
     format: str
     verdict: str
@@ -30,6 +34,8 @@ class FileReport:
 
 @dataclass(frozen=True)
 class SkippedReport:
+    """A file, or a folder's files, that the scan did not examine."""
+
     path: str
     reason: str
     could_run_code: bool
@@ -37,6 +43,8 @@ class SkippedReport:
 
 @dataclass(frozen=True)
 class CheckpointReport:
+    """The files that make up one set of weights."""
+
     path: str
     kind: str
     step: int | None
@@ -50,6 +58,8 @@ class CheckpointReport:
 
 @dataclass(frozen=True)
 class ModelReport:
+    """A folder that a library would open."""
+
     path: str
     library: str
     architecture: str | None
@@ -59,6 +69,8 @@ class ModelReport:
 
 @dataclass(frozen=True)
 class SaveReport:
+    """What a training loop would resume from."""
+
     path: str
     loop: str
     step: int | None
@@ -70,6 +82,8 @@ class SaveReport:
 
 @dataclass(frozen=True)
 class ScanReport:
+    """What `scan` returns."""
+
     schema_version: int
     torch: str
     torch_source: str

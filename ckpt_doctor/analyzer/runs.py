@@ -1,6 +1,5 @@
 """A run's saves from the newest on, and the one that training can go on from."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ from ckpt_doctor.analyzer.examination import Examination, examine
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.frameworks.loops.loop import Save
 from ckpt_doctor.frameworks.loops.registry import loop_of
 from ckpt_doctor.frameworks.loops.shortfalls import LostRandomState, no_optimizer
@@ -16,7 +16,7 @@ from ckpt_doctor.loaders.discovery.registry import set_of
 from ckpt_doctor.loaders.discovery.steps import last_number, series, step_name, subfolders_of
 from ckpt_doctor.loaders.formats.detection import FileCache
 
-_CONTAINER = re.compile(r"checkpoints|lightning_logs|version_[0-9]+")
+_CONTAINER = regex(r"checkpoints|lightning_logs|version_[0-9]+")
 """The folders in which accelerate and Lightning keep a project's saves."""
 
 

@@ -1,7 +1,7 @@
 """The saves that a scan found, in order, and the state of each in a word or two."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Severity
@@ -12,8 +12,7 @@ from ckpt_doctor.loaders.formats.file import size_of
 _SIGNS_OF_A_CUT = (Code.TRUNCATED, Code.MISSING_FILE, Code.MISSING_RESUME_STATE, Code.UNFINISHED_SAVE)
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     """One checkpoint in the table of a run."""
 
     path: str

@@ -6,8 +6,8 @@ Waivers come only from the caller's arguments. Nothing in the scanned tree is ev
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from ckpt_doctor.analyzer.choice import nothing_to_examine
 from ckpt_doctor.analyzer.report import FileReport, GlobalReport
@@ -40,8 +40,7 @@ Baseline = Mapping[tuple[str, str], set[str]]
 """The names that an earlier report's findings are about, by their code and absolute path."""
 
 
-@dataclass(frozen=True)
-class Waivers:
+class Waivers(NamedTuple):
     codes: frozenset[str]
     baseline: Baseline
     allow_empty: bool

@@ -15,8 +15,9 @@ from ckpt_doctor.core.io.sources import LocalFile
 from ckpt_doctor.frameworks.libraries.diffusers import MODEL_INDEX
 from ckpt_doctor.frameworks.libraries.peft import PEFT
 from ckpt_doctor.frameworks.libraries.sentence_transformers import MODULES
-from ckpt_doctor.frameworks.libraries.transformers import CONFIG, TRANSFORMERS
+from ckpt_doctor.frameworks.libraries.transformers import TRANSFORMERS
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.names import CONFIG
 from ckpt_doctor.loaders.discovery.tags import LATEST
 from ckpt_doctor.loaders.layouts.hub_shards import load_index
 from ckpt_doctor.loaders.saved_state.reader import MANIFEST, STATE, TENSORS_SUFFIX, TREE_SUFFIX, read_manifest

@@ -14,8 +14,8 @@ from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.tensors.dtypes import DType
 from ckpt_doctor.core.tensors.recipes import AnyTensor
-from ckpt_doctor.frameworks.libraries.transformers import CONFIG, with_sub_configs
-from ckpt_doctor.loaders.discovery.names import TRAINER_STATE, TRAINING_ARGS
+from ckpt_doctor.frameworks.libraries.transformers import with_sub_configs
+from ckpt_doctor.loaders.discovery.names import CONFIG, TRAINER_STATE, TRAINING_ARGS
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 

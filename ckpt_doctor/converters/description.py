@@ -1,6 +1,5 @@
 """The files that describe a model, such as its config and tokenizer, from its own folder and from `--config`."""
 
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,18 +12,20 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, refusal
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import InMemory, Source
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.frameworks.libraries.diffusers import DIFFUSERS
 from ckpt_doctor.frameworks.libraries.library import Library
 from ckpt_doctor.frameworks.libraries.peft import PEFT
-from ckpt_doctor.frameworks.libraries.transformers import CONFIG, OTHER_FILES, TRANSFORMERS
+from ckpt_doctor.frameworks.libraries.transformers import OTHER_FILES, TRANSFORMERS
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.names import CONFIG
 from ckpt_doctor.loaders.discovery.survey import locate
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 
 _CHAT_TEMPLATES = "additional_chat_templates"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
-_NOT_THE_TOKENIZERS = re.compile(r"(?!tokenizer_)(?:\w+_)?config\.json|(?!tokenization_)\w+\.py")
+_NOT_THE_TOKENIZERS = regex(r"(?!tokenizer_)(?:\w+_)?config\.json|(?!tokenization_)\w+\.py")
 _GIVE_CONFIG = "give --config a config.json, or the base model's folder or hf:// path"
 
 

@@ -1,7 +1,6 @@
 """What the user asks of a conversion, and the checks of each flag."""
 
 import os
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -10,6 +9,7 @@ from pathlib import Path
 from ckpt_doctor.converters.precision import DTYPE_FLAGS
 from ckpt_doctor.converters.selection import Selection
 from ckpt_doctor.core.findings import misuse
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.names import Renaming
 from ckpt_doctor.core.text import Strings, as_strings
 from ckpt_doctor.loaders.discovery.survey import PathLike
@@ -17,7 +17,7 @@ from ckpt_doctor.loaders.layouts.checkpoint import WeightChoice
 
 TARGETS = ("safetensors", "torch", "hf", "lightning")
 _SHARD_SIZE_OF_HF = 5_000_000_000
-_SIZE = re.compile(r"(?P<number>[0-9]{1,20}(?:\.[0-9]+)?) ?(?:(?P<unit>[KMGT])(?P<binary>I)?)?B?")
+_SIZE = regex(r"(?P<number>[0-9]{1,20}(?:\.[0-9]+)?) ?(?:(?P<unit>[KMGT])(?P<binary>I)?)?B?")
 
 
 @dataclass(frozen=True)

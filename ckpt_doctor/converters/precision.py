@@ -1,11 +1,11 @@
 """Casting weights, and what a cast must leave alone."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from enum import Enum
 from typing import NamedTuple
 
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
@@ -13,16 +13,16 @@ from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 DTYPE_FLAGS = {"fp32": FLOAT32, "bf16": BFLOAT16, "fp16": FLOAT16}
 
 # Names that only a quantizer gives: bitsandbytes, FP8, compressed-tensors, ModelOpt and ComfyUI.
-_SCALE = re.compile(
+_SCALE = regex(
     r"(?:nested_)?(?:absmax|quant_map)|SCB|_amax|scale_(?:weight|input)"
     r"|(?:weight|input|output|activation|pre_quant|prob|kv|[qkv])_(?:global_)?(?:scale|zero_point)(?:_inv|_ub|_2)?"
 )
 # Scales in a module that holds no codes: AWQ's activations, and training with fake quantization.
-_SCALE_APART = re.compile(r"(?:.*\.)?(?:act\.scales|\w*(?:fake_quant|activation_post_process)\.scale)")
-_SCALE_WORDS = re.compile(r"scale|zero|shift|codebook|centroids|lookup_table|^biases$")
-_INDEX_TABLE = re.compile(r"ind(?:ex|ices)|idx|ids|mask|^bias$|position|perm")
+_SCALE_APART = regex(r"(?:.*\.)?(?:act\.scales|\w*(?:fake_quant|activation_post_process)\.scale)")
+_SCALE_WORDS = regex(r"scale|zero|shift|codebook|centroids|lookup_table|^biases$")
+_INDEX_TABLE = regex(r"ind(?:ex|ices)|idx|ids|mask|^bias$|position|perm")
 # It picks the experts by differences far below bf16's resolution, so models hold it in fp32 whatever their dtype.
-_ROUTING_BIAS = re.compile(r"e_score_correction_bias|expert_bias")
+_ROUTING_BIAS = regex(r"e_score_correction_bias|expert_bias")
 
 
 class Protection(Enum):

@@ -1,7 +1,6 @@
 """Finds weights and optimizer moments that have become NaN, from a few values of each."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from ckpt_doctor.core.findings import CheckpointError, Finding, error
 from ckpt_doctor.core.help import Help
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.parallel import reading_each
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.recipes import LazyPieces, Tensor
 from ckpt_doctor.core.tensors.sampling import first_values, spread_values
 from ckpt_doctor.core.text import counted, listed
@@ -25,9 +25,9 @@ from ckpt_doctor.loaders.layouts.optimizer_state import optimizers_in
 _MOST_TENSORS = 4096
 _MOST_UNREAD_MOMENTS = 4
 """Of a distributed checkpoint, in which finding a moment takes a read for each rank."""
-_PARAMETER = re.compile(r"(?:.*[._])?(?:weight|bias|kernel|embed(?:ding)?s?|proj)(?:_[a-z0-9_]+)?|.*lora_.*")
-_BUFFER = re.compile(r"mask|running_|cache|buffer|queue|observer|_scale|m(?:in|ax)_val")
-_MOMENT = re.compile(r"(?:.*\.)?(?:\w*exp_avg\w*|momentum_buffer|square_avg|sum|exp_inf|acc_delta|grad_avg|[mv]|[mn]u)")
+_PARAMETER = regex(r"(?:.*[._])?(?:weight|bias|kernel|embed(?:ding)?s?|proj)(?:_[a-z0-9_]+)?|.*lora_.*")
+_BUFFER = regex(r"mask|running_|cache|buffer|queue|observer|_scale|m(?:in|ax)_val")
+_MOMENT = regex(r"(?:.*\.)?(?:\w*exp_avg\w*|momentum_buffer|square_avg|sum|exp_inf|acc_delta|grad_avg|[mv]|[mn]u)")
 _GO_BACK = "go back to an earlier checkpoint"
 
 

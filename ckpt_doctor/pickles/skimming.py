@@ -4,9 +4,10 @@ Strings are jumped over and not read: to a parser, any text that starts with a T
 """
 
 import pickle as op
-import re
 from collections.abc import Callable
 from enum import IntEnum
+
+from ckpt_doctor.core.patterns import regex
 
 
 class Likeness(IntEnum):
@@ -52,12 +53,12 @@ LINE_COUNTS = {**_each(1, _TEXT_VALUES, op.PUT, op.GET), **_each(2, op.GLOBAL, o
 
 FIRST_OPCODES = frozenset([*_VALUE_SIZES, *LENGTH_SIZES, *_TEXT_VALUES, *op.GLOBAL])
 """Those that need nothing on the stack."""
-_NO_ARGUMENT = re.compile(
+_NO_ARGUMENT = regex(
     rb"[ILpg](?![^\S\n]*[-+0-9\0])|F(?![^\S\n]*(?i:[-+.0-9\0]|inf|nan))|S[^'\"]"
     rb"|[ci][^\n]*[ ,;:][^\n]*\n[^\n]*[ ,;:]"
 )
 """How prose starts that has the letter of an opcode first."""
-_CAPTION = re.compile(rb"[ -~]{4,}\r?\n?")
+_CAPTION = regex(rb"[ -~]{4,}\r?\n?")
 """One line of ASCII. It cannot name a global, which takes two lines or a byte above 127."""
 _MOST_OPCODES = 200
 _LONGEST_HEADER = 9

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, warning
 from ckpt_doctor.core.help import Help, command
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.core.values.tree import walk
 from ckpt_doctor.loaders.formats.file import File
 
-_SECRET_TEXT = re.compile(r"\b(?:hf_|api_org_)[A-Za-z0-9]{30,}|--hub[_-]token[= ]\w|://[^\s/:@]{1,200}:[^\s/@]{1,500}@")
-_SECRET_NAME = re.compile(r"(?:\A|[._-])(?:token|api_?key|secret|secret_key|access_key|password)\Z", re.IGNORECASE)
-_VOCABULARY = re.compile(
+_SECRET_TEXT = regex(r"\b(?:hf_|api_org_)[A-Za-z0-9]{30,}|--hub[_-]token[= ]\w|://[^\s/:@]{1,200}:[^\s/@]{1,500}@")
+_SECRET_NAME = regex(r"(?:\A|[._-])(?:token|api_?key|secret|secret_key|access_key|password)\Z", re.IGNORECASE)
+_VOCABULARY = regex(
     r"(?:pad|[be]o[a-z]|unk|sep|cls|mask|stop|start|end|image|video|audio|special"
     r"|placeholder|initializer|modifier|trigger|instance|class)_token\Z"
 )

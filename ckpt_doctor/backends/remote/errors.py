@@ -8,11 +8,12 @@ from http.client import responses
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, refusal
+from ckpt_doctor.core.patterns import regex
 
 # A user name alone is a token on the web, but a container or a revision elsewhere.
-_LOGIN = re.compile(r"(?:(?<=http://)|(?<=https://))[^/\s]*@|(?<=://)[^/\s]*:[^/\s]*@", re.IGNORECASE)
+_LOGIN = regex(r"(?:(?<=http://)|(?<=https://))[^/\s]*@|(?<=://)[^/\s]*:[^/\s]*@", re.IGNORECASE)
 # A password with a bare /, ? or # ends the host's name early, and would be printed as a port and a path.
-UNESCAPED_LOGIN = re.compile(r"(?<=://)[^/\s:@\[]*:(?![0-9]*[/?#])[^/?#\s@]*[/?#][^\s@]*@")
+UNESCAPED_LOGIN = regex(r"(?<=://)[^/\s:@\[]*:(?![0-9]*[/?#])[^/?#\s@]*[/?#][^\s@]*@")
 _AGAIN = "check the address and the connection, then run the command again"
 
 

@@ -1,17 +1,17 @@
 """The ways in which people write the address of a repository on the Hugging Face Hub."""
 
-import re
 from dataclasses import dataclass
 from urllib.parse import quote, unquote, urlsplit
 
 from ckpt_doctor.backends.remote.errors import without_secrets
 from ckpt_doctor.core.findings import misuse
+from ckpt_doctor.core.patterns import regex
 
 _HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 _REPOSITORY = r"(?:(?P<type>model|dataset|space)s/)?(?P<repository>[\w.-]+/[\w.-]+?)(?:\.git)?"
 _REVISION = r"(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)"
-_URI = re.compile(rf"{_REPOSITORY}(?:@{_REVISION})?(?:/(?P<inside>.+))?")
-_PAGE = re.compile(rf"{_REPOSITORY}(?:/(?:tree|blob|resolve|raw)/{_REVISION}(?:/(?P<inside>.+))?)?")
+_URI = regex(rf"{_REPOSITORY}(?:@{_REVISION})?(?:/(?P<inside>.+))?")
+_PAGE = regex(rf"{_REPOSITORY}(?:/(?:tree|blob|resolve|raw)/{_REVISION}(?:/(?P<inside>.+))?)?")
 
 
 @dataclass(frozen=True)

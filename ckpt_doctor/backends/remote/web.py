@@ -4,7 +4,6 @@ fsspec's own HTTP client will not do: it has no retries, reports a 401 as a miss
 sends, be it the whole file, for the range that it asked for.
 """
 
-import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -21,13 +20,14 @@ from ckpt_doctor.backends.remote.files import Chunks, RemoteFile
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, refusal
 from ckpt_doctor.core.io.sources import changed
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.text import human_bytes
 
 CHUNK = 1 << 17
 RETRIES, FIRST_WAIT_SECONDS = 4, 0.25
 _TIMEOUT_SECONDS = 30
 _LARGEST_WITHOUT_RANGES = 32_000_000
-_CONTENT_RANGE = re.compile(r"bytes ([0-9]+)-[0-9]+/([0-9]+)")
+_CONTENT_RANGE = regex(r"bytes ([0-9]+)-[0-9]+/([0-9]+)")
 
 
 class Answer(NamedTuple):

@@ -1,6 +1,5 @@
 """Weights and plain values as rich trees. Labels are `Text`, so nothing from a file is taken for markup."""
 
-import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +10,12 @@ from rich.tree import Tree
 
 from ckpt_doctor.analyzer.show.inventory import TensorReport
 from ckpt_doctor.analyzer.show.preview import CLASS, Description
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.text import fold_numbers, human_count, natural_order, printable
 
 _GUIDE_WIDTH = 4
 _DEEPEST, _MOST_BRANCHES, _LONGEST_ROW = 12, 60, 60
-_LAST_NUMBER = re.compile(r"[0-9]{1,18}(?=[^0-9]*\Z)")
+_LAST_NUMBER = regex(r"[0-9]{1,18}(?=[^0-9]*\Z)")
 
 
 @dataclass

@@ -3,8 +3,6 @@
 import dataclasses
 import json
 import os
-import re
-import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator
@@ -17,15 +15,18 @@ from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.core.findings import Finding, Severity
 from ckpt_doctor.core.help import Help
 from ckpt_doctor.core.parallel import Progress
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.text import fold_numbers, printable
 
 WANTS_JSON = "ckpt_doctor.wants_json"
 COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.NOTE: "cyan"}
 _MOST_PATHS = 6
-_SPACE_BEFORE_UNIT = re.compile(r"(?<=[0-9]) (?=[kMGT]?B\b)")
+_SPACE_BEFORE_UNIT = regex(r"(?<=[0-9]) (?=[kMGT]?B\b)")
 
 
 def width() -> int:
+    import shutil  # It brings bz2 and lzma, and a JSON report has no width.
+
     return min(shutil.get_terminal_size((80, 24)).columns, 120) if sys.stdout.isatty() else 80
 
 

@@ -12,10 +12,11 @@ from ckpt_doctor.converters.precision import as_held
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import printable
-from ckpt_doctor.frameworks.libraries.transformers import CONFIG
 from ckpt_doctor.frameworks.translation.architecture import Architecture, find_architecture, table
+from ckpt_doctor.loaders.discovery.names import CONFIG
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
@@ -23,11 +24,11 @@ from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint, WeightChoice
 UNQUANTIZED = "give --merge-into the 16-bit model that it was made from, and quantize the result if you need to"
 _QUANTIZATION = ("quantization_config", "compression_config", "quantization")
 _USUAL_HEAD = "lm_head.weight"
-_USUAL_EMBEDDING = re.compile(r"(?:.*\.)?(?:embed_tokens|embed_in|word_embeddings|tok_embeddings|wte)\.weight")
+_USUAL_EMBEDDING = regex(r"(?:.*\.)?(?:embed_tokens|embed_in|word_embeddings|tok_embeddings|wte)\.weight")
 _NEW_NORM = {"gamma": "weight", "beta": "bias"}
-_OLD_NORM = re.compile(r"(?<=LayerNorm\.)(?:gamma|beta)$")
+_OLD_NORM = regex(r"(?<=LayerNorm\.)(?:gamma|beta)$")
 """The published BERT has these names. transformers renames them as it loads, and never back."""
-_PLAIN_NAME = re.compile(r"[\w.]+")
+_PLAIN_NAME = regex(r"[\w.]+")
 
 
 @dataclass(frozen=True)

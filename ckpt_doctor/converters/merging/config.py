@@ -1,6 +1,5 @@
 """The base's config, changed where the adapter has changed the model."""
 
-import re
 from copy import deepcopy
 from typing import Any
 
@@ -9,6 +8,7 @@ from ckpt_doctor.converters.merging.settings import LoraSettings
 from ckpt_doctor.converters.merging.updates import RIGHT_BASE
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.frameworks.libraries.transformers import with_sub_configs
 from ckpt_doctor.frameworks.translation.architecture import table
@@ -18,8 +18,8 @@ _TASK_CLASSES = {
     "TOKEN_CLS": "ForTokenClassification",
     "QUESTION_ANS": "ForQuestionAnswering",
 }
-_TASK_IN_CLASS = re.compile(r"For[A-Z]\w*|(?:LMHead)?Model")
-_LAST_LAYER = re.compile(r"(?:.*\.)?(?:score|classifier|out_proj|qa_outputs)\.weight")
+_TASK_IN_CLASS = regex(r"For[A-Z]\w*|(?:LMHead)?Model")
+_LAST_LAYER = regex(r"(?:.*\.)?(?:score|classifier|out_proj|qa_outputs)\.weight")
 
 
 def for_task(config: dict[str, Any], settings: LoraSettings) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ckpt_doctor.core.text import listed
 from ckpt_doctor.frameworks.libraries.checks.fixed_weights import lost_fixed_weights
 from ckpt_doctor.frameworks.libraries.peft import PEFT
 from ckpt_doctor.frameworks.libraries.sentence_transformers import files_of_modules
-from ckpt_doctor.frameworks.libraries.transformers import CONFIG
+from ckpt_doctor.loaders.discovery.names import CONFIG
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
 

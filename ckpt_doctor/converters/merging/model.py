@@ -1,6 +1,5 @@
 """The merged model's weights: the base's, with some replaced and some updated."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -11,15 +10,16 @@ from ckpt_doctor.converters.merging.ties import are_equal
 from ckpt_doctor.converters.merging.updates import RIGHT_BASE, Updates
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.computed import Formula
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import counted, fold_numbers, listed
 
-_BY_TOKEN = re.compile(
+_BY_TOKEN = regex(
     r"(?:.*\.)?(?:(?:embed_tokens|embed_in|embed_out|embeddings?|word_embeddings|tok_embeddings|wte|shared|lm_head"
     r"|output|proj_out|vocab_projector|decoder|predictions)\.(?:weight|bias)|final_logits_bias)"
 )
-_HEAD = re.compile(r"(?:.*\.)?(?:score|(?:pre_)?classifier|classification_head|qa_outputs|pooler)\..+")
+_HEAD = regex(r"(?:.*\.)?(?:score|(?:pre_)?classifier|classification_head|qa_outputs|pooler)\..+")
 
 
 @dataclass

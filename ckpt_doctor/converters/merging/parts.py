@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from ckpt_doctor.converters.merging.settings import USE_PEFT
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.text import fold_numbers, listed
 
-_PEFT_PREFIX = re.compile(r"(?:(?:module|_orig_mod)\.)*base_model\.model\.")
-_WRAPPER = re.compile(r"\.(?:base_layer|token_adapter|_orig_mod|_checkpoint_wrapped_module)(?=\.|$)")
-_COPY = re.compile(r"\.(?:original_module|modules_to_save)(?=\.)")
+_PEFT_PREFIX = regex(r"(?:(?:module|_orig_mod)\.)*base_model\.model\.")
+_WRAPPER = regex(r"\.(?:base_layer|token_adapter|_orig_mod|_checkpoint_wrapped_module)(?=\.|$)")
+_COPY = regex(r"\.(?:original_module|modules_to_save)(?=\.)")
 _ROLES = {
     "lora_A.weight": "down",
     "lora_B.weight": "up",
@@ -22,7 +23,7 @@ _ROLES = {
     "lora_magnitude_vector": "magnitude",
     "lora_magnitude_vector.weight": "magnitude",
 }
-_LORA_PART = re.compile(rf"(?P<layer>.+)\.(?P<part>{'|'.join(map(re.escape, _ROLES))})")
+_LORA_PART = regex(rf"(?P<layer>.+)\.(?P<part>{'|'.join(map(re.escape, _ROLES))})")
 _TOKENS = ".trainable_tokens_delta"
 
 

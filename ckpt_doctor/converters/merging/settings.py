@@ -9,6 +9,7 @@ from typing import Any
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, refusal, warning
 from ckpt_doctor.core.io.sources import Source
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.text import listed, printable
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 
@@ -24,7 +25,7 @@ _VARIANTS = {
     "use_qalora": "a QA-LoRA, which is made for a quantized base",
 }
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
-_KNOWN_SETTINGS = re.compile(
+_KNOWN_SETTINGS = regex(
     r"(?:alpha|rank|layers)_pattern|(?:astra|corda|eva|loftq|lora_ga|megatron|monteclora|runtime|velora)_config"
     r"|(?:exclude|target)_modules|lora_(?:alpha|bias|dropout)|peft_(?:type|version)|use_(?:dora|rslora)|auto_mapping"
     r"|base_model_name_or_path|bias|ensure_weight_tying|fan_in_fan_out|inference_mode|init_lora_weights|megatron_core"
@@ -33,7 +34,7 @@ _KNOWN_SETTINGS = re.compile(
 )
 
 # A pattern comes from the file, so it may hold only so much that makes a match backtrack.
-_REPEATED_GROUP = re.compile(r"\)[*+{]")
+_REPEATED_GROUP = regex(r"\)[*+{]")
 _MOST_REPEATS, _MOST_CHOICES, _LONGEST_NAME = 3, 4, 300
 
 

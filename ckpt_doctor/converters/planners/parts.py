@@ -1,6 +1,5 @@
 """Plans a model of several parts, such as a diffusers pipeline or a sentence-transformers model, as a whole."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -20,6 +19,7 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, refusal
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.names import unwrapping
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.frameworks.libraries.peft import PEFT
@@ -35,10 +35,10 @@ from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.loading import load_checked
 from ckpt_doctor.loaders.saved_state.reader import MANIFEST, STATE
 
-_OTHER_RUNTIMES = re.compile(r".+\.(?:onnx(?:[._]data)?|msgpack|h5|gguf|tflite|ot|mlmodel|pb)|openvino_.+\.(?:bin|xml)")
+_OTHER_RUNTIMES = regex(r".+\.(?:onnx(?:[._]data)?|msgpack|h5|gguf|tflite|ot|mlmodel|pb)|openvino_.+\.(?:bin|xml)")
 """The same weights for another program, which no conversion of ours would reach."""
 _TRAINERS_OWN = (names.TRAINER_STATE, names.TRAINING_ARGS, LATEST)
-_INNER_MODEL = re.compile(r"(?:auto_)?model\.")
+_INNER_MODEL = regex(r"(?:auto_)?model\.")
 """Where the Transformer module of sentence-transformers keeps its model."""
 
 

@@ -20,6 +20,7 @@ from ckpt_doctor.converters.writers.base import OutputFile, SmallFile
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, Severity, misuse, os_failure, refusal
 from ckpt_doctor.core.io.sources import Source, absolute
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.dtypes import FLOAT32
 from ckpt_doctor.core.text import counted
 from ckpt_doctor.core.values.descent import collector_paused
@@ -33,7 +34,7 @@ from ckpt_doctor.loaders.formats.detection import FileCache
 _MOST_GPUS = 1 << 17
 _ENTRY_POINTS = (names.TRAINER_STATE, LATEST)
 """What makes a folder look like a checkpoint. These go first and come back last."""
-_STATE_OF_A_SAVE = re.compile(
+_STATE_OF_A_SAVE = regex(
     "|".join([RNG_FILE.pattern, RANDOM_STATES.pattern, *map(re.escape, (names.TRAINER_OPTIMIZER, SCHEDULER))])
 )
 

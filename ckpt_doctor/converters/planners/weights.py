@@ -19,8 +19,8 @@ from ckpt_doctor.core.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ckpt_doctor.core.text import fold_numbers, listed, quote
 from ckpt_doctor.frameworks.libraries.adapters import Adapter, find_adapter, is_whole_peft_model
 from ckpt_doctor.frameworks.libraries.peft import PEFT
-from ckpt_doctor.frameworks.libraries.transformers import CONFIG
 from ckpt_doctor.loaders.discovery import names
+from ckpt_doctor.loaders.discovery.names import CONFIG
 from ckpt_doctor.loaders.discovery.tags import LATEST
 from ckpt_doctor.loaders.layouts.weights import Reason
 

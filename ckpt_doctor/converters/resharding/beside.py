@@ -15,6 +15,7 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, Severity, warning
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.text import fold_numbers, listed
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.frameworks.loaded import Loaded
@@ -28,8 +29,8 @@ from ckpt_doctor.loaders.discovery.tags import LATEST, LATEST_UNIVERSAL, is_tag,
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.trainer.state import load_trainer_state
 
-_SCHEDULER = re.compile(r"scheduler(?:_[0-9]+)?\.bin")
-_OF_ONE_RANK = re.compile(r"(?<!expp_)(?<!mp_)rank[_-]?[0-9]|^dl_state_dict")
+_SCHEDULER = regex(r"scheduler(?:_[0-9]+)?\.bin")
+_OF_ONE_RANK = regex(r"(?<!expp_)(?<!mp_)rank[_-]?[0-9]|^dl_state_dict")
 
 
 @dataclass(repr=False)

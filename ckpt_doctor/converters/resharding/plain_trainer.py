@@ -14,6 +14,7 @@ from ckpt_doctor.converters.resharding.schedules import for_two_groups
 from ckpt_doctor.converters.writers.base import OutputFile
 from ckpt_doctor.converters.writers.safetensors import SafetensorsFile
 from ckpt_doctor.converters.writers.torch.objects import PickledTree
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.dtypes import FLOAT16
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.text import fold_numbers, listed
@@ -24,7 +25,7 @@ from ckpt_doctor.frameworks.trainer.folder import LONE_RNG_FILE, RNG_FILE, SCHED
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.names import TRAINER_OPTIMIZER
 
-_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(?:^|[._])norm(?:$|\.)", re.IGNORECASE)
+_NO_DECAY = regex(r"bias|layernorm|rmsnorm|(?:^|[._])norm(?:$|\.)", re.IGNORECASE)
 """The names that Trainer exempts from weight decay. It also exempts `nn.LayerNorm`, which no name gives away."""
 _DEEPSPEEDS_SCRIPTS = (names.ZERO_SCRIPT, "zero_to_torch.py")
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import struct
 from base64 import b64encode
 from collections.abc import Iterable
@@ -14,13 +13,14 @@ from ckpt_doctor.analyzer.checks.secrets import is_secret
 from ckpt_doctor.analyzer.sanitizer import REDACTED
 from ckpt_doctor.converters.saved_state.storages import StateStorages
 from ckpt_doctor.core.io.storages import Storage
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.dtypes import UINT8
 from ckpt_doctor.core.tensors.recipes import AnyTensor, RawStorage, SpecialTensor, Tensor, row_major
 from ckpt_doctor.core.tensors.views import buffer_of, view_of, whole_storage
 from ckpt_doctor.core.values.tree import Array, Instance, Members, OddKey, Ordered, Size, Symbol, Value, key_text
 
 Json = Any
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_SURROGATE = regex("[\ud800-\udfff]")
 _LONGEST_INLINE = 200
 
 

@@ -1,15 +1,15 @@
 """Sources that lie inside another: a range of it, or what a compressed range inflates to."""
 
 import os
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 
-from ckpt_doctor.core.findings import CheckpointError, corrupt, os_failure
+from ckpt_doctor.core.findings import CheckpointError, corrupt
 from ckpt_doctor.core.io.compression import Codec, inflate
+from ckpt_doctor.core.io.scratch import scratch_failure, scratch_file
 from ckpt_doctor.core.io.sources import Enclosure, Reader, Source
 
 _HELD_IN_MEMORY = 1 << 20
@@ -116,7 +116,7 @@ class _Spool:
         self._failure: CheckpointError | None = None
         self._blocks = inflate(source.packed, source.codec, source.recorded_size, source.crc)
         self._lock = threading.Lock()
-        self._file = tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY)  # noqa: SIM115
+        self._file = scratch_file(_HELD_IN_MEMORY)
         weakref.finalize(self, self._file.close)
 
     def read(self, offset: int, length: int) -> bytes:
@@ -159,7 +159,7 @@ class _Spool:
             self._file.seek(0, os.SEEK_END)
             self._file.write(block)
         except OSError as failure:
-            raise os_failure(tempfile.gettempdir(), failure) from failure
+            raise scratch_failure(failure) from failure
         self._length = end
 
 

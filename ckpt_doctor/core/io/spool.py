@@ -1,15 +1,14 @@
 """Reading out of order from storages that can only be read cheaply in order: deflated or remote ones."""
 
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import lru_cache
 
-from ckpt_doctor.core.findings import os_failure
 from ckpt_doctor.core.io.fetching import REQUEST_BYTES, Fetched, fetching
 from ckpt_doctor.core.io.members import release_inflated
+from ckpt_doctor.core.io.scratch import scratch_failure, scratch_file
 from ckpt_doctor.core.io.sources import Reader
 from ckpt_doctor.core.io.storages import BLOCK, Storage
 from ckpt_doctor.core.parallel import REQUESTS_AT_ONCE
@@ -37,7 +36,7 @@ class _Spool(Reader):
         self.source = storage.source
         self.lock = threading.Lock()
         self._storage = storage
-        self._file = tempfile.SpooledTemporaryFile(BLOCK // 4)  # noqa: SIM115
+        self._file = scratch_file(BLOCK // 4)
         weakref.finalize(self, self._file.close)
         self._length = 0
 
@@ -63,7 +62,7 @@ class _Spool(Reader):
                 try:
                     self._file.write(block)
                 except OSError as failure:
-                    raise os_failure(tempfile.gettempdir(), failure) from failure
+                    raise scratch_failure(failure) from failure
                 self._length += len(block)
 
     def fill(self, buffer: memoryview, offset: int) -> None:

@@ -1,11 +1,10 @@
 """Which tensors a safetensors file can hold."""
 
-import re
-
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.dtypes import FLOAT4_PAIR
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_SURROGATE = regex("[\ud800-\udfff]")
 
 
 def why_unfit(name: str, tensor: AnyTensor) -> str | None:

@@ -5,12 +5,13 @@ A resolver such as `${oc.env:HOME}` is code, and is never run.
 
 import re
 
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.values.descent import Allowance
 from ckpt_doctor.core.values.tree import Instance, Value
 
-_REFERENCE = re.compile(r"\$\{ *(?P<dots>\.*)(?P<path>[^\s\\{}():'\"$]+) *\}")
+_REFERENCE = regex(r"\$\{ *(?P<dots>\.*)(?P<path>[^\s\\{}():'\"$]+) *\}")
 """One with no other inside it."""
-_KEY = re.compile(r"[^.\[\]]+")
+_KEY = regex(r"[^.\[\]]+")
 _DEEPEST = 50
 _TYPED_NODES: dict[str, type] = {"StringNode": str, "IntegerNode": int, "FloatNode": float}
 

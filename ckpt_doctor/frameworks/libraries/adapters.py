@@ -2,27 +2,25 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.names import unwrapping
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.text import counted, fold_numbers, listed
-from ckpt_doctor.frameworks.libraries.peft import PEFT
-from ckpt_doctor.frameworks.libraries.transformers import CONFIG
-from ckpt_doctor.loaders.discovery.names import ADAPTER_CONFIG
+from ckpt_doctor.loaders.discovery.names import ADAPTER_CONFIG, ADAPTER_FILES, CONFIG
 from ckpt_doctor.loaders.formats.detection import FileCache
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
-_LORA_ADAPTER = re.compile(r"\.(?:lora_[A-Za-z_]+|modules_to_save)\.(?!(?:weight|bias)$)([^.]+)")
-_LIVE_LORA = re.compile(r"\.lora_A\.[^.]+\.weight$|\.lora_embedding_A\.")
-_SAVED_LORA = re.compile(r"\.lora_(?:A\.weight|embedding_A)$")
-_FACTOR = re.compile(r"(?P<module>.+)\.(?P<factor>(?:lora|hada)_\w+(?:\.weight)?)")
+_LORA_ADAPTER = regex(r"\.(?:lora_[A-Za-z_]+|modules_to_save)\.(?!(?:weight|bias)$)([^.]+)")
+_LIVE_LORA = regex(r"\.lora_A\.[^.]+\.weight$|\.lora_embedding_A\.")
+_SAVED_LORA = regex(r"\.lora_(?:A\.weight|embedding_A)$")
+_FACTOR = regex(r"(?P<module>.+)\.(?P<factor>(?:lora|hada)_\w+(?:\.weight)?)")
 _FACTOR_SETS = (
     ("lora_A.weight", "lora_B.weight"),
     ("lora_embedding_A", "lora_embedding_B"),
@@ -35,8 +33,7 @@ _BESIDE_RANK_FILES = "lora_adapter"
 _RESTORE_CONFIG = "restore it from the run's output folder"
 
 
-@dataclass(frozen=True)
-class Adapter:
+class Adapter(NamedTuple):
     """What PEFT would save of a live model."""
 
     path: str
@@ -63,7 +60,7 @@ class Adapter:
                 f"beside it holds either: {listed(fold_numbers(self.missing))}"
             )
             help = (
-                f"copy {PEFT.weights_file('safetensors')} from any other save of this run next to {ADAPTER_CONFIG}, "
+                f"copy {ADAPTER_FILES[0]} from any other save of this run next to {ADAPTER_CONFIG}, "
                 "or convert only the trained part with --trainable-only"
             )
             raise refusal(Code.PARTIAL_WEIGHTS, self.path, message, help)
@@ -75,7 +72,7 @@ def find_adapter(checkpoint: Checkpoint, files: FileCache, config: Source | None
     `config` is an adapter_config.json to use in place of the one beside the checkpoint.
     """
     own_name = checkpoint.files[0].source.name if checkpoint.files else ""
-    if own_name in PEFT.weights_files and not any(map(_LIVE_LORA.search, checkpoint.weights)):
+    if own_name in ADAPTER_FILES and not any(map(_LIVE_LORA.search, checkpoint.weights)):
         return None
     folder = _adapter_folder(checkpoint)
     if config is None and folder is not None:
@@ -213,7 +210,7 @@ def _base_weights(checkpoint: Checkpoint, adapter: dict[str, str], bias: object)
 
 def _adapter_file(folder: Folder, files: FileCache) -> tuple[Source | None, dict[str, Tensor]]:
     """The adapter file in a folder, and its tensors. A cut file counts, as each tensor tells if it is whole."""
-    for name in PEFT.weights_files:
+    for name in ADAPTER_FILES:
         if name not in folder.files:
             continue
         file = files.load(folder.files[name])

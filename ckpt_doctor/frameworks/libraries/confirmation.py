@@ -9,11 +9,7 @@ from ckpt_doctor.core.help import Help
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.tensors.names import unwrapping
 from ckpt_doctor.core.tensors.recipes import AnyTensor
-from ckpt_doctor.frameworks.libraries.checks.families import Config
-from ckpt_doctor.frameworks.libraries.checks.layers import check_layers
-from ckpt_doctor.frameworks.libraries.checks.vocabulary import check_vocabulary
-from ckpt_doctor.frameworks.libraries.model_folder import ModelFolder
-from ckpt_doctor.frameworks.libraries.transformers import CONFIG
+from ckpt_doctor.loaders.discovery.names import CONFIG
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
 _FETCH = Help(
@@ -27,6 +23,12 @@ def confirm(checkpoint: Checkpoint, folder: Folder | None) -> Finding | None:
 
     Gives None if the config confirms the weights, an error if it contradicts them, and otherwise that finding.
     """
+    # Every scan imports this module, and few checkpoints are in doubt.
+    from ckpt_doctor.frameworks.libraries.checks.families import Config
+    from ckpt_doctor.frameworks.libraries.checks.layers import check_layers
+    from ckpt_doctor.frameworks.libraries.checks.vocabulary import check_vocabulary
+    from ckpt_doctor.frameworks.libraries.model_folder import ModelFolder
+
     doubt = checkpoint.unconfirmed
     if doubt is None or folder is None or checkpoint.faults or not checkpoint.weights:
         return doubt

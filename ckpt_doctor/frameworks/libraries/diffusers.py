@@ -9,7 +9,7 @@ from ckpt_doctor.frameworks.libraries.checks.parts import check_parts
 from ckpt_doctor.frameworks.libraries.checks.prefixes import check_names
 from ckpt_doctor.frameworks.libraries.library import Identity, Library
 from ckpt_doctor.frameworks.libraries.model_folder import ModelFolder, has_weights_file, size_in
-from ckpt_doctor.frameworks.libraries.transformers import CONFIG
+from ckpt_doctor.loaders.discovery.names import CONFIG
 
 MODEL_INDEX = "model_index.json"
 _WEIGHTS_FILES = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")

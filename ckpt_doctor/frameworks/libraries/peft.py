@@ -1,12 +1,12 @@
 """What `PeftModel.from_pretrained` makes of an adapter's folder. The base model is not looked at."""
 
-import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import error
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.recipes import Shape
 from ckpt_doctor.core.text import fold_numbers, listed
 from ckpt_doctor.frameworks.libraries import transformers
@@ -15,11 +15,10 @@ from ckpt_doctor.frameworks.libraries.checks.prefixes import PEFT_PREFIX, check_
 from ckpt_doctor.frameworks.libraries.checks.tokenizer import read_tokenizer
 from ckpt_doctor.frameworks.libraries.library import Identity, Library
 from ckpt_doctor.frameworks.libraries.model_folder import RESTORE, ModelFolder, has_weights_file, size_in
-from ckpt_doctor.loaders.discovery.names import ADAPTER_CONFIG
+from ckpt_doctor.loaders.discovery.names import ADAPTER_CONFIG, ADAPTER_FILES, CONFIG
 
-_WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-_FACTOR = re.compile(r"(?P<module>.+)\.(?P<factor>lora_(?:embedding_)?[AB])(?:\.weight)?")
-_PLAIN_PATTERN = re.compile(r"[\w.]+")
+_FACTOR = regex(r"(?P<module>.+)\.(?P<factor>lora_(?:embedding_)?[AB])(?:\.weight)?")
+_PLAIN_PATTERN = regex(r"[\w.]+")
 _OTHER_SHAPES = ("target_parameters", "use_bdlora", "megatron_config", "arrow_config")
 """With one of these, a factor's size is not the rank."""
 _TASK_HEADS = ("classifier", "score", "qa_outputs")
@@ -32,15 +31,15 @@ _SAME_SAVE = f"take {ADAPTER_CONFIG} and the weights from the same save"
 def _recognises(folder: Folder) -> bool:
     if ADAPTER_CONFIG not in folder.files:
         return False
-    return has_weights_file(folder, _WEIGHTS_FILES) or not _has_whole_model(folder)
+    return has_weights_file(folder, ADAPTER_FILES) or not _has_whole_model(folder)
 
 
 def _has_whole_model(folder: Folder) -> bool:
-    return transformers.CONFIG in folder.files and has_weights_file(folder, transformers.WEIGHTS_FILES)
+    return CONFIG in folder.files and has_weights_file(folder, transformers.WEIGHTS_FILES)
 
 
 def _check(model: ModelFolder) -> Identity | None:
-    model.open_weights(_WEIGHTS_FILES)
+    model.open_weights(ADAPTER_FILES)
     if not model.has_weights:
         return None
     parts = [model.folder] if _has_whole_model(model.folder) else []
@@ -202,7 +201,7 @@ def _ranks_of(module: str, config: Mapping[str, Any]) -> set[int]:
 PEFT = Library(
     "peft",
     config=ADAPTER_CONFIG,
-    weights_files=_WEIGHTS_FILES,
+    weights_files=ADAPTER_FILES,
     recognises=_recognises,
     check=_check,
     opens_adapters=True,

@@ -5,7 +5,8 @@ from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.frameworks.libraries.checks.parts import check_parts, lacks_weights
 from ckpt_doctor.frameworks.libraries.library import Identity, Library
 from ckpt_doctor.frameworks.libraries.model_folder import ModelFolder
-from ckpt_doctor.frameworks.libraries.transformers import CONFIG, WEIGHTS_FILES
+from ckpt_doctor.frameworks.libraries.transformers import WEIGHTS_FILES
+from ckpt_doctor.loaders.discovery.names import CONFIG
 
 MODULES = "modules.json"
 _OWN_CONFIGS = ("config_sentence_transformers.json", "sentence_bert_config.json")

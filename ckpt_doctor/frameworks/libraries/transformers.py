@@ -1,10 +1,10 @@
 """What `from_pretrained` of transformers makes of a folder."""
 
-import re
 from typing import Any
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import warning
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.frameworks.libraries.checks.families import Config
 from ckpt_doctor.frameworks.libraries.checks.fixed_weights import lost_fixed_weights
 from ckpt_doctor.frameworks.libraries.checks.layers import check_experts, check_layers
@@ -14,11 +14,10 @@ from ckpt_doctor.frameworks.libraries.checks.vocabulary import check_classifier,
 from ckpt_doctor.frameworks.libraries.library import Blueprint, Identity, Library
 from ckpt_doctor.frameworks.libraries.model_folder import ModelFolder
 from ckpt_doctor.frameworks.translation.architecture import find_architecture
-from ckpt_doctor.loaders.discovery.names import ADAPTER_CONFIG
+from ckpt_doctor.loaders.discovery.names import ADAPTER_CONFIG, CONFIG
 
-CONFIG = "config.json"
 WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
-OTHER_FILES = re.compile(
+OTHER_FILES = regex(
     rf"(?:\w+_)?config\.json|{TOKENIZER_FILES}|(?:modeling|configuration|tokenization|processing|image_processing)_\w+\.py"
 )
 """The names of the files beside the weights that belong to a model."""

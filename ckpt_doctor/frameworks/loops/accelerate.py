@@ -1,11 +1,11 @@
 """accelerate's `save_state`: alone, under DeepSpeed or under FSDP."""
 
-import re
 from collections.abc import Iterator
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, error, note
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.values.numbers import as_count
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.frameworks.loaded import Loaded
@@ -19,13 +19,13 @@ from ckpt_doctor.loaders.discovery.tags import LATEST
 from ckpt_doctor.loaders.layouts.optimizer_state import has_optimizer_state
 
 _OPTIMIZER, _SCHEDULER = "optimizer.bin", "scheduler.bin"
-RANDOM_STATES = re.compile(r"random_states_([0-9]{1,6})\.pkl")
-_STATE = re.compile(
+RANDOM_STATES = regex(r"random_states_([0-9]{1,6})\.pkl")
+_STATE = regex(
     r"(?:model|pytorch_model(?:_fsdp)?|optimizer|scheduler|sampler|dl_state_dict|custom_checkpoint)"
     r"(?:_[0-9]+)?(?:\.(?:safetensors|bin|pkl))?|scaler\.pt"
 )
 """What `load_state` reads besides the random states. It asks DeepSpeed for a tag by name, so `latest` is not needed."""
-_AUTOMATIC_NAME = re.compile(r"checkpoint_[0-9]+")
+_AUTOMATIC_NAME = regex(r"checkpoint_[0-9]+")
 """Its number counts saves, not steps."""
 
 

@@ -1,6 +1,6 @@
 """How often an optimizer and a scheduler have stepped, which dates their files."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.sources import Source
@@ -13,8 +13,7 @@ _COUNTERS_READ = 8
 _TAIL = 4096
 
 
-@dataclass(frozen=True)
-class Count:
+class Count(NamedTuple):
     path: str
     steps: int
 

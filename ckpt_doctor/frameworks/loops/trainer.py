@@ -1,10 +1,10 @@
 """The Trainer of transformers: alone, under DeepSpeed or under FSDP."""
 
-import re
 from collections.abc import Callable
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, Severity
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.text import quote
 from ckpt_doctor.core.values.numbers import as_count
 from ckpt_doctor.core.values.tree import Instance
@@ -27,7 +27,7 @@ from ckpt_doctor.loaders.discovery.tags import LATEST
 
 _SCALER = "scaler.pt"
 _MOST_RANKS = 1 << 20
-_NEVER_READ = re.compile(
+_NEVER_READ = regex(
     r"training_args\.bin|(?:generation|adapter|tokenizer|\w*processor)_config\.json|tokenizer.*|vocab.*|merges\.txt|(?:special|added)_tokens.*|chat_template.*"
 )
 

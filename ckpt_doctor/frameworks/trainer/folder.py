@@ -4,12 +4,12 @@ import os
 import re
 from contextlib import suppress
 from functools import cached_property
-from pathlib import PurePosixPath
 from typing import Any
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.values.tree import Instance, Symbol, Value
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.steps import named_step, series
@@ -21,11 +21,11 @@ from ckpt_doctor.loaders.trainer.outline import StateOutline, outline_of
 
 INCOMPLETE_MARK = "checkpoint-is-incomplete.txt"
 LOSSES_HEADING = b"ckpt-doctor repair --allow-lossy gave up what follows. Delete this file to accept that.\n"
-RNG_FILE = re.compile(r"rng_state(?:_([0-9]{1,6}))?\.pth")
+RNG_FILE = regex(r"rng_state(?:_([0-9]{1,6}))?\.pth")
 LONE_RNG_FILE = "rng_state.pth"
 """Its name in a run of one process."""
 SCHEDULER = "scheduler.pt"
-_OPTIMIZER = re.compile(r"(?:rank[0-9]+-of-[0-9]+-)?optimizer(?:\.pt(?:_.*)?|\.bin|_[0-9]+)")
+_OPTIMIZER = regex(r"(?:rank[0-9]+-of-[0-9]+-)?optimizer(?:\.pt(?:_.*)?|\.bin|_[0-9]+)")
 _ENUM_VALUES = {"ADAMW_BNB": "adamw_bnb_8bit", "PAGED_ADAMW": "paged_adamw_32bit", "PAGED_LION": "paged_lion_32bit"}
 
 
@@ -123,7 +123,7 @@ class TrainerFolder:
     @cached_property
     def version(self) -> Version | None:
         """The transformers release that saved the folder, if a config records it."""
-        for name in ("config.json", "generation_config.json"):
+        for name in (names.CONFIG, "generation_config.json"):
             with suppress(CheckpointError):
                 config = (
                     read_json_object(self.folder.files[name], Code.CORRUPT, "") if name in self.folder.files else {}
@@ -159,8 +159,10 @@ def _is_never_weights(name: str) -> bool:
     return bool(names.STATE_FILE.fullmatch(name) or names.PLAINLY_OTHER.fullmatch(name))
 
 
-def _parts(recorded: str) -> tuple[str, ...]:
-    return tuple(part for part in PurePosixPath(recorded.replace("\\", "/")).parts if part != "..")
+def _parts(path: str) -> tuple[str, ...]:
+    """The names in a path from any system. An absolute one starts with an empty name."""
+    first, *rest = path.replace("\\", "/").split("/")
+    return tuple(name for name in (first, *filter(None, rest)) if name not in (".", ".."))
 
 
 def still_leads_to(recorded: Any, path: str | None) -> bool:
@@ -171,7 +173,7 @@ def still_leads_to(recorded: Any, path: str | None) -> bool:
         return os.path.isdir(recorded)
     # We do not know the run's working directory, so a relative path only has to fit the end.
     parts = _parts(recorded)
-    ends = (PurePosixPath(full(path)).parts[-len(parts) :] for full in (os.path.abspath, os.path.realpath))
+    ends = (_parts(full(path))[-len(parts) :] for full in (os.path.abspath, os.path.realpath))
     with suppress(ValueError, FileNotFoundError):  # The latter if our own working directory is gone.
         return parts in ends or os.path.realpath(recorded) == os.path.realpath(path)
     return False

@@ -13,12 +13,13 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.recipes import AnyTensor
 from ckpt_doctor.frameworks.translation.rules import Rule, new_names, rename, rule_with_steps, translate
 from ckpt_doctor.frameworks.translation.steps import Config
 
 _MOST_NESTING = 8
-_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)[0-9]+")
+_EXPERT_NUMBER = regex(r"(?<=\.experts\.)[0-9]+")
 
 
 @cache

@@ -9,11 +9,11 @@ from ckpt_doctor.core.findings import CheckpointError, Finding, refusal, warning
 from ckpt_doctor.core.tensors.names import unwrapping
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.text import listed, quote
-from ckpt_doctor.frameworks.libraries.transformers import CONFIG
 from ckpt_doctor.frameworks.translation.architecture import Architecture, find_architecture, table
 from ckpt_doctor.frameworks.translation.foreign.family import Family, translated
 from ckpt_doctor.frameworks.translation.foreign.registry import family_of
 from ckpt_doctor.frameworks.translation.steps import Config
+from ckpt_doctor.loaders.discovery.names import CONFIG
 from ckpt_doctor.loaders.formats.json_files import read_json_object
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 

@@ -1,18 +1,18 @@
 """Tells a dataset's files from a checkpoint's by name, so that very many cost little more than a listing."""
 
-import re
 from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.registry import Layout, layout_of, set_of
 
 _MOST_OF_ONE_SUFFIX = 64
 _DIGITS_AS_ZEROS = str.maketrans("123456789", "0" * 9)
-_HASH = re.compile("[0a-f]{12,}")
+_HASH = regex("[0a-f]{12,}")
 _DATA_SUFFIXES = frozenset(
     {
         *("jpg", "jpeg", "JPEG", "JPG", "png", "webp", "gif", "bmp", "tif", "tiff", "dcm", "wav", "flac", "mp3", "ogg"),

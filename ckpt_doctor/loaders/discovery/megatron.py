@@ -7,6 +7,7 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Source
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.values.numbers import as_count, as_number
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.formats.detection import FileCache
@@ -20,7 +21,7 @@ BACKENDS = "metadata.json"
 """It marks a folder as `torch_dist`, and is written last."""
 COMMON = "common.pt"
 """Up to release 0.18, all of a `torch_dist` save that is not sharded, such as the args."""
-ITERATION = re.compile(r"iter_[0-9]{7,18}|release")
+ITERATION = regex(r"iter_[0-9]{7,18}|release")
 _LONGEST_TRACKER = 1024
 _VERL_SHARDS = "dist_ckpt"
 _VERL_CONFIG = "huggingface"

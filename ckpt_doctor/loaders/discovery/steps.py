@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckpt_doctor.core.io.folders import Folder, LocalFolder
+from ckpt_doctor.core.patterns import regex
 
-_STEP_FOLDER = re.compile(
+_STEP_FOLDER = regex(
     r"(?P<tmp>tmp-)?(?P<stem>checkpoint|ckpt|(?:global_)?step|iter(?:ation)?|epoch)(?P<sign>[-_=]?)(?P<step>[0-9]{1,18})"
 )
 

@@ -9,6 +9,7 @@ from ckpt_doctor.core.findings import CheckpointError, error
 from ckpt_doctor.core.help import COPY_AGAIN, MEMBER_AS_PATH
 from ckpt_doctor.core.io.sources import Reader, Source
 from ckpt_doctor.core.parallel import reading_each
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.formats.safetensors import load_safetensors
 from ckpt_doctor.loaders.formats.signatures import (
@@ -28,7 +29,7 @@ from ckpt_doctor.loaders.formats.torch.zip import PickleCache, load_unzipped, lo
 from ckpt_doctor.pickles.skimming import Likeness, skim
 
 T = TypeVar("T")
-_NUMPY_NAME = re.compile(r".+\.np[yz]")
+_NUMPY_NAME = regex(r".+\.np[yz]")
 
 
 class FileCache:

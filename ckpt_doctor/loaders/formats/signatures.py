@@ -7,20 +7,21 @@ from typing import NamedTuple
 from ckpt_doctor.core.help import COPY_AGAIN, Help
 from ckpt_doctor.core.io.compression import Codec
 from ckpt_doctor.core.io.storages import ZIP_HEADER_MAGIC
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.loaders.formats.torch.legacy import MAGIC
 
 HEAD_SIZE = 512
-SAFETENSORS = re.compile(rb'.{4}\0{4}\s*\{\s*["}]', re.DOTALL)
-PICKLE_PROTOCOL = re.compile(rb"\x80[\x02-\x05]")
-_TORCH_MEMBER = re.compile(
+SAFETENSORS = regex(rb'.{4}\0{4}\s*\{\s*["}]', re.DOTALL)
+PICKLE_PROTOCOL = regex(rb"\x80[\x02-\x05]")
+_TORCH_MEMBER = regex(
     rb"data\.pkl|/data/(?!weights/|constants/|sample_inputs/|aotinductor/)|/version|/byteorder|/\.format_version|/code/"
 )
-_TAR = re.compile(rb".{257}ustar|.{100}[0-7 \0]{48}[0-7 ][0-7]{5}[0-7\0]", re.DOTALL)
+_TAR = regex(rb".{257}ustar|.{100}[0-7 \0]{48}[0-7 ][0-7]{5}[0-7\0]", re.DOTALL)
 _TORCH_TAR = (b"sys_info", b"././@Pax")
 TORCH_TAR_MEMBERS = ("sys_info", "storages", "tensors", "pickle")
-HTML = re.compile(rb"(?:\xef\xbb\xbf)?\s*<(?i:!doctype|!--|\?xml|html|head|body|meta|title|script|h1|a href|error)")
-_PATH_FILE_LINE = re.compile(rb"|#.*|[\w.:~@+-]*[/\\][\w ./\\:~@+-]*|\.+")
-IMPORT_LINE = re.compile(rb"(?:\A|\A\xef\xbb\xbf|[\n-\r\x1c-\x1e\x85\xa8\xa9])import[ \t]")
+HTML = regex(rb"(?:\xef\xbb\xbf)?\s*<(?i:!doctype|!--|\?xml|html|head|body|meta|title|script|h1|a href|error)")
+_PATH_FILE_LINE = regex(rb"|#.*|[\w.:~@+-]*[/\\][\w ./\\:~@+-]*|\.+")
+IMPORT_LINE = regex(rb"(?:\A|\A\xef\xbb\xbf|[\n-\r\x1c-\x1e\x85\xa8\xa9])import[ \t]")
 """After any byte that can end a line for `str.splitlines`."""
 
 
@@ -94,8 +95,8 @@ _SIGNATURES = (
     ZEROS,
     TAR,
 )
-_ANY = re.compile(b"|".join(b"(?:%s)()" % each.pattern for each in _SIGNATURES), re.DOTALL)
-_ANY_MAGIC = re.compile(
+_ANY = regex(b"|".join(b"(?:%s)()" % each.pattern for each in _SIGNATURES), re.DOTALL)
+_ANY_MAGIC = regex(
     b"|".join([*(each.pattern for each in _SIGNATURES), SAFETENSORS.pattern, PICKLE_PROTOCOL.pattern]),
     re.DOTALL,
 )

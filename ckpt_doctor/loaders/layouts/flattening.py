@@ -1,25 +1,25 @@
 """Gives the tensors in a state dict or a pickled module their dotted names."""
 
-import re
 from collections.abc import Iterator
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.dtypes import UINT8
 from ckpt_doctor.core.tensors.recipes import AnyTensor, RawStorage, SpecialTensor, Tensor
 from ckpt_doctor.core.values.descent import Allowance, Descent, descend
 from ckpt_doctor.core.values.tree import Array, Instance, Members, Value, key_text, walk
 from ckpt_doctor.loaders.layouts.weights import Weights
 
-_TRAINING_KEY = re.compile(
+_TRAINING_KEY = regex(
     r"(?:.*_)?(?:opt|optim|optimi[sz]ers?|schedulers?|rng|scaler|amp|callbacks|loops|criterion)(?:_.*|[A-Z]|[0-9]+)?"
     r"|hyper_parameters|hparams|random_states?|train_args|args|cfg|config"
 )
-_GENERATOR_KEY = re.compile(r"(?:\w*_)?(?:rng|random|generator|seed)(?:_\w*)?")
+_GENERATOR_KEY = regex(r"(?:\w*_)?(?:rng|random|generator|seed)(?:_\w*)?")
 _GENERATOR_BYTES = (5048, 5056)
 _GPU_GENERATOR_BYTES = (16, 816)
-_MODEL_KEY = re.compile(r".*_(?:model|net)")
-PARAMETER_NAME = re.compile(r"(?:^|\.)(?:weight|bias)$")
+_MODEL_KEY = regex(r".*_(?:model|net)")
+PARAMETER_NAME = regex(r"(?:^|\.)(?:weight|bias)$")
 _SCRIPT_BOOKKEEPING = ("training", "_is_full_backward_hook")
 
 

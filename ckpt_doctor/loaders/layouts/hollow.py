@@ -1,12 +1,12 @@
 """Finds a weights file that was saved under ZeRO without gathering."""
 
-import re
 from collections.abc import Iterator
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.tags import tags_in
@@ -15,7 +15,7 @@ from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.deepspeed.records import ModelStates
 from ckpt_doctor.loaders.layouts.weights import Reason
 
-_ADAPTER_NAME = re.compile(r"(\.lora_[A-Za-z_]+)\.[^.]+")
+_ADAPTER_NAME = regex(r"(\.lora_[A-Za-z_]+)\.[^.]+")
 
 
 def check_hollow(checkpoint: Checkpoint, files: FileCache) -> Iterator[Finding]:

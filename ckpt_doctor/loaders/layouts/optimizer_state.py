@@ -1,8 +1,8 @@
 """Which files and values are an optimizer's state."""
 
-import re
 from collections.abc import Iterable, Iterator
 
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.values.tree import Value
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.registry import layout_of
@@ -10,7 +10,7 @@ from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.flattening import is_optimizer, named_children
 
-_OPTIMIZER_KEY = re.compile(r"(?:\w*_)?(?:opt|optim|optimi[sz]ers?)(?:_.*|[A-Z]|[0-9]+)?")
+_OPTIMIZER_KEY = regex(r"(?:\w*_)?(?:opt|optim|optimi[sz]ers?)(?:_.*|[A-Z]|[0-9]+)?")
 _DEEPEST = 3
 
 

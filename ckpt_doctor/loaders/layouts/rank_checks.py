@@ -1,17 +1,17 @@
 """Whether the ranks' files belong together. No such file records its rank, its step or its run outright."""
 
-import re
 from collections.abc import Iterator
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, error
 from ckpt_doctor.core.help import SAME_SAVE
 from ckpt_doctor.core.io.storages import Storage
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.tensors.sampling import peek, sample_places
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
-_RANK_IN_NAME = re.compile(r"(?:rank|layer|expert)_([0-9]+)")
+_RANK_IN_NAME = regex(r"(?:rank|layer|expert)_([0-9]+)")
 
 
 def check_ranks(checkpoint: Checkpoint, *, repeats_ties: bool = False) -> Checkpoint:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import error
 from ckpt_doctor.core.help import Help, command
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.core.values.descent import Allowance
@@ -25,10 +26,8 @@ from ckpt_doctor.loaders.layouts.flattening import (
 )
 from ckpt_doctor.loaders.layouts.weights import NoWeights, Reason, Weights
 
-_WEIGHTS_KEY = re.compile(r"(?:.*_)?(?:state_?dict|model|module|net|network|weights|params|ema)(?:_.*)?", re.I)
-_METRIC_KEY = re.compile(
-    r"(?:\A|[._])(?:loss(?:es)?|acc(?:uracy|s)?|metrics?|scores?|history|labels?|classes)_?(?:\Z|[._])"
-)
+_WEIGHTS_KEY = regex(r"(?:.*_)?(?:state_?dict|model|module|net|network|weights|params|ema)(?:_.*)?", re.I)
+_METRIC_KEY = regex(r"(?:\A|[._])(?:loss(?:es)?|acc(?:uracy|s)?|metrics?|scores?|history|labels?|classes)_?(?:\Z|[._])")
 _USUAL_KEYS = ("model", "module", "state_dict", "model_state_dict")
 _STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num", "iter")
 _DEEPEST_PLACE = 4

@@ -1,15 +1,16 @@
 """The fields of `trainer_state.json`: which release has which, and what Trainer needs each to hold."""
 
-import re
 from collections.abc import Callable
 from itertools import chain
 from typing import Any, NamedTuple
 
+from ckpt_doctor.core.patterns import regex
+
 Version = tuple[int, int]
 TOKENS = "num_input_tokens_seen"
-QUOTED_NUMBER = re.compile(r"-?(?:[0-9]+\.?[0-9]*(?:e[-+][0-9]+)?|nan|inf)")
+QUOTED_NUMBER = regex(r"-?(?:[0-9]+\.?[0-9]*(?:e[-+][0-9]+)?|nan|inf)")
 # A string under another key may be meant as one, such as a version.
-_METRIC = re.compile(rf"loss|\A(?:eval|train)_|\A(?:grad_norm|learning_rate|epoch|step|total_flos|{TOKENS})\Z")
+_METRIC = regex(rf"loss|\A(?:eval|train)_|\A(?:grad_norm|learning_rate|epoch|step|total_flos|{TOKENS})\Z")
 
 
 def _is_count(value: Any) -> bool:

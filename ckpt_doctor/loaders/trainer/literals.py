@@ -6,7 +6,9 @@ from contextlib import suppress
 from math import inf, nan
 from typing import Any, NamedTuple
 
-_TOKEN = re.compile(
+from ckpt_doctor.core.patterns import regex
+
+_TOKEN = regex(
     r"""\s*(?:(?P<number>[-+]?(?:[0-9]{1,400}\.?[0-9]{0,400}|\.[0-9]{1,400})(?:[eE][-+]?[0-9]{1,9})?)
     |(?P<string>"[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\\\n]*(?:\\.[^'\\\n]*)*')
     |(?P<name>-?[A-Za-z_][\w.]*=?|<[^<>\n]{0,200}>|\.\.\.)
@@ -15,7 +17,7 @@ _TOKEN = re.compile(
 )
 _CONSTANTS = {"true": True, "false": False, "none": None, "null": None, "np.true_": True, "np.false_": False}
 _NON_FINITE = {"nan": nan, "inf": inf, "-inf": -inf, "infinity": inf, "-infinity": -inf}
-_WRAPPER = re.compile(r"(?:torch\.)?tensor|(?:np\.|numpy\.)?(?:array|float[0-9]+|u?int[0-9]+|bool_?)")
+_WRAPPER = regex(r"(?:torch\.)?tensor|(?:np\.|numpy\.)?(?:array|float[0-9]+|u?int[0-9]+|bool_?)")
 _CLOSING = {"{": "}", "[": "]", "(": ")"}
 _DEEPEST = 100
 _ENTRY_DEPTH = 2

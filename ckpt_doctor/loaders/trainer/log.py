@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.io.storages import Storage
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.values.descent import Allowance
 from ckpt_doctor.loaders.trainer.fields import QUOTED_NUMBER, is_number, quoted_numbers
 from ckpt_doctor.loaders.trainer.literals import parse_printed
 
-_ESCAPE_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_OPENING = re.compile(r"""\{\s*['"][^'"{}]{1,200}['"]\s*:""")
-_BAR = re.compile(r"[0-9]{1,3}%\|[^|]*\| *(?P<done>[0-9]{1,18})/(?P<total>[0-9]{1,18}) \[")
-_RANK_PREFIX = re.compile(r"\A(?:\[[\w .-]+\]:?|[\w.-]+:)(?=\s)")
+_ESCAPE_CODE = regex(r"\x1b\[[0-9;?]*[A-Za-z]")
+_OPENING = regex(r"""\{\s*['"][^'"{}]{1,200}['"]\s*:""")
+_BAR = regex(r"[0-9]{1,3}%\|[^|]*\| *(?P<done>[0-9]{1,18})/(?P<total>[0-9]{1,18}) \[")
+_RANK_PREFIX = regex(r"\A(?:\[[\w .-]+\]:?|[\w.-]+:)(?=\s)")
 _LONGEST_ENTRY = 1 << 16
 _MOST_LINES = 50
 # What LLaMA-Factory adds to each line of its trainer_log.jsonl. Trainer's history has none of it.

@@ -11,6 +11,7 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, note, warning
 from ckpt_doctor.core.help import Help, command
 from ckpt_doctor.core.io.sources import Source
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.text import counted, listed
 from ckpt_doctor.loaders.formats.file import File, FileFormat
 from ckpt_doctor.loaders.formats.json_files import read_small
@@ -24,7 +25,7 @@ from ckpt_doctor.loaders.trainer.fields import (
 )
 from ckpt_doctor.loaders.trainer.literals import parse_printed
 
-_COMMENT_LINE = re.compile(r"^[ \t]*(?://|#).*", re.MULTILINE)
+_COMMENT_LINE = regex(r"^[ \t]*(?://|#).*", re.MULTILINE)
 
 
 @dataclass

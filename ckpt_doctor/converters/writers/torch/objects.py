@@ -3,7 +3,6 @@
 It names only known classes, used as they are normally pickled. The judge of that is the one that `scan` asks.
 """
 
-import re
 from collections.abc import Mapping, Set
 from pathlib import PurePosixPath
 
@@ -16,6 +15,7 @@ from ckpt_doctor.converters.writers.torch.zip import TorchZip
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, refusal
 from ckpt_doctor.core.help import Help, command
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.recipes import SpecialTensor, Tensor
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.core.values.descent import Descent, collector_paused
@@ -26,7 +26,7 @@ from ckpt_doctor.pickles.writer import write_pickle
 
 _NEWEST = RELEASES[-1]
 _PYTHON2_MODULES = {"builtins": "__builtin__", "copyreg": "copy_reg"}
-_DESCR = re.compile(r"(?P<order>[<>|])(?P<kind>[biufcOSUV])(?P<count>[0-9]{1,9})")
+_DESCR = regex(r"(?P<order>[<>|])(?P<kind>[biufcOSUV])(?P<count>[0-9]{1,9})")
 _NUMPY_FLAGS = {"O": 63, "U": 8}
 
 

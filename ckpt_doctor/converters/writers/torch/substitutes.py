@@ -1,11 +1,11 @@
 """The plain data that best stands for an object. Only the object itself is replaced, not what it holds."""
 
-import re
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
 from ckpt_doctor.core.findings import CheckpointError
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.recipes import AnyTensor, RawStorage, SpecialTensor, Tensor
 from ckpt_doctor.core.values import omegaconf
 from ckpt_doctor.core.values.arrays import to_numpy
@@ -15,7 +15,7 @@ from ckpt_doctor.core.values.tree import Array, Instance, Ordered, Value, fields
 from ckpt_doctor.loaders.formats.torch.numpy_calls import descr
 from ckpt_doctor.loaders.layouts.state_dicts import find_weights
 
-_MODULE_PARTS = re.compile(r"(?<![^.])_(?:modules|parameters|buffers)\.")
+_MODULE_PARTS = regex(r"(?<![^.])_(?:modules|parameters|buffers)\.")
 _SEQUENCE_BOUNDS = ("start", "stop", "step")
 
 

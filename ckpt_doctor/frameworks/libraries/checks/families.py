@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.frameworks.libraries.model_folder import size_in
 
 Sizes = tuple[str, ...]
@@ -100,7 +101,7 @@ _HEADS_FILL_HIDDEN = (
     "smollm3",
 )
 """Without a `head_dim`, these divide the hidden size among the heads. Others have a default of their own."""
-_TASK = re.compile(
+_TASK = regex(
     r"(?:LMHead|Encoder)?Model(?:WithProjection)?$|For(?:CausalLM|MaskedLM|ConditionalGeneration|QuestionAnswering|CTC"
     r"|MultipleChoice|PreTraining|ObjectDetection|SemanticSegmentation|(?:Sequence|Token|Image|Audio)Classification)$"
 )

@@ -1,10 +1,10 @@
 """Holds a model's layers against its config: their number, their weights and the sizes of those."""
 
-import re
 from collections.abc import Mapping
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import warning
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Shape
 from ckpt_doctor.core.text import counted, fold_numbers, listed, number_ranges
 from ckpt_doctor.frameworks.libraries.checks.families import Config, Family, Sizes
@@ -15,20 +15,20 @@ Layers = dict[int, dict[str, Shape]]
 
 SAME_SAVE = "take config.json and the weights from the same save"
 AT_RANDOM = "which from_pretrained would start at random"
-_NUMBERED = re.compile(r"(.+?)\.([0-9]{1,6})\.(.+)")
-_EXPERT = re.compile(r"(.+\.experts)\.([0-9]+)\.")
-_MAIN_STACK = re.compile(
+_NUMBERED = regex(r"(.+?)\.([0-9]{1,6})\.(.+)")
+_EXPERT = regex(r"(.+\.experts)\.([0-9]+)\.")
+_MAIN_STACK = regex(
     r"(?:(?P<root>\w+)\.)??(?P<text>language_model\.(?:model\.)?|text_model\.)?"
     r"(?:(?P<side>encoder|decoder|transformer)\.)?(?:layers?|blocks?|h)"
 )
-_WHOLE_MODEL = re.compile(r"(?:language_model|text_model|transformer)\..+|(?:en|de)coder\.block")
+_WHOLE_MODEL = regex(r"(?:language_model|text_model|transformer)\..+|(?:en|de)coder\.block")
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _SIDE_DEPTHS = {
     "encoder": ("encoder_layers", "num_encoder_layers"),
     "decoder": ("decoder_layers", "num_decoder_layers"),
 }
-_IN_SOME_LAYERS = re.compile(r"relative_attention_bias|inv_freq|\battn\.(?:masked_)?bias")
-_PREDICTION_LAYERS = re.compile(r"nextn|mtp")
+_IN_SOME_LAYERS = regex(r"relative_attention_bias|inv_freq|\battn\.(?:masked_)?bias")
+_PREDICTION_LAYERS = regex(r"nextn|mtp")
 _MOST_LAYERS = 100_000
 
 

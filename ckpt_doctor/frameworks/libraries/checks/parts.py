@@ -1,16 +1,16 @@
 """Finds the subfolders of a model of several parts, and those that are lost."""
 
-import re
 from collections.abc import Callable, Sequence
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, error
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.frameworks.libraries.checks.tokenizer import read_tokenizer
 from ckpt_doctor.frameworks.libraries.model_folder import ModelFolder
 
 _FETCH = "copy or download it again"
-_OTHER_FORMS = re.compile(r"onnx|openvino|global_step[0-9]+|pytorch_model_fsdp_0")
+_OTHER_FORMS = regex(r"onnx|openvino|global_step[0-9]+|pytorch_model_fsdp_0")
 _TEXT_FILES = (".json", ".txt", ".md", ".jinja")
 
 

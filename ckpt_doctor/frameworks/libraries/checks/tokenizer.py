@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, error, refusal
 from ckpt_doctor.core.io.sources import Source
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.frameworks.libraries.model_folder import RESTORE, ModelFolder
 from ckpt_doctor.loaders.formats.json_files import read_small
 
@@ -19,12 +20,12 @@ TOKENIZER_FILES = (
 )
 _FAST = "tokenizer.json"
 _VOCABULARIES = ("vocab.txt", "tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model")
-_ANY_VOCABULARY = re.compile(r"^(?:tokenizer|tekken)\.json$|vocab|\.(?:model|spm|tiktoken)\b")
+_ANY_VOCABULARY = regex(r"^(?:tokenizer|tekken)\.json$|vocab|\.(?:model|spm|tiktoken)\b")
 _PARSED_WHOLE = 1_500_000
 """Of a larger JSON file only the ends are parsed, and of a remote one only they are fetched."""
 _END = 4096
-_ADDED_TOKENS = re.compile(r'"added_tokens"\s*:\s*')
-_LAST_ENTRY = re.compile(rb'[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*([0-9]{1,9})\s*\}[\s,}]*\Z')
+_ADDED_TOKENS = regex(r'"added_tokens"\s*:\s*')
+_LAST_ENTRY = regex(rb'[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*([0-9]{1,9})\s*\}[\s,}]*\Z')
 
 
 class Tokens(NamedTuple):

@@ -5,23 +5,24 @@ from collections.abc import Sequence
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import error, warning
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.text import listed
 from ckpt_doctor.frameworks.libraries.checks.families import Config
 from ckpt_doctor.frameworks.libraries.checks.layers import AT_RANDOM, SAME_SAVE, outside_layers
 from ckpt_doctor.frameworks.libraries.checks.tokenizer import Tokens
 from ckpt_doctor.frameworks.libraries.model_folder import ModelFolder, size_in
 
-_EMBEDDING = re.compile(
+_EMBEDDING = regex(
     r"(?:[a-z_][\w]*\.)*(?:embed_tokens|(?:word|tok)_embeddings|token_embedding|tokens_embed|shared|wte|embed_in"
     r"|(?:backbone|rwkv)\.embeddings|transformer\.w)\.weight"
 )
-_HEAD = re.compile(r"(?:\w+\.)*(?:lm_head|embed_out)\.weight|(?:head|output)\.weight")
-_WITH_PADDING_ROW = re.compile(r"(?:model\.)?embed_tokens\.weight|(?:\w+\.)?embeddings\.word_embeddings\.weight")
+_HEAD = regex(r"(?:\w+\.)*(?:lm_head|embed_out)\.weight|(?:head|output)\.weight")
+_WITH_PADDING_ROW = regex(r"(?:model\.)?embed_tokens\.weight|(?:\w+\.)?embeddings\.word_embeddings\.weight")
 """These embeddings are built with `padding_idx`, which torch checks."""
-_PLACEHOLDER = re.compile(r"[<\[].*(?:mask|image|img|audio|video).*[>\]]", re.IGNORECASE)
+_PLACEHOLDER = regex(r"[<\[].*(?:mask|image|img|audio|video).*[>\]]", re.IGNORECASE)
 """BART's and Gemma 3's own tokenizers have such a token past the last row. No plain text gives it."""
 _PREDICTS_TOKENS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration")
-_CLASSIFIES = re.compile(r".+For(?:Sequence|Token|Image)Classification")
+_CLASSIFIES = regex(r".+For(?:Sequence|Token|Image)Classification")
 _CLASSIFIERS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
 _OWN_WIDTHS = ("embedding_size", "input_embedding_size", "word_embed_proj_dim")
 _RESIZE = "model.resize_token_embeddings()"

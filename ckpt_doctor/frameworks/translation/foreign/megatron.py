@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.frameworks.translation.foreign.decoders import HEAD, Decoder
 from ckpt_doctor.frameworks.translation.foreign.family import Family, Translation
 from ckpt_doctor.frameworks.translation.foreign.megatron_config import checked_config, config_from_args
@@ -14,9 +15,7 @@ from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.megatron.args import args_in
 from ckpt_doctor.loaders.layouts.megatron.torch_dist import common_state_in
 
-_OWN_NAME = re.compile(
-    r"(?:^|\.)decoder\.layers\.(?:[0-9]+\.)?(?:self_attention\.linear_(?:qkv|proj)|mlp\.linear_fc1)\."
-)
+_OWN_NAME = regex(r"(?:^|\.)decoder\.layers\.(?:[0-9]+\.)?(?:self_attention\.linear_(?:qkv|proj)|mlp\.linear_fc1)\.")
 _LAYER = r"^decoder\.layers\.([0-9]+)\."
 _EMBEDDING = "embedding.word_embeddings.weight"
 _UNSTACK = [{"step": "unstack", "axis": 0}]

@@ -1,10 +1,10 @@
 """The names of Meta's reference Llama, which torchtitan also gives to its Llama and its Qwen3."""
 
-import re
 from collections.abc import Collection
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, refusal
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.names import unwrapping
 from ckpt_doctor.core.tensors.recipes import Shape
 from ckpt_doctor.core.text import listed
@@ -14,8 +14,8 @@ from ckpt_doctor.frameworks.translation.rules import Rule
 from ckpt_doctor.frameworks.translation.steps import Config
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
-_OWN_NAME = re.compile(r"layers\.[0-9]+\.attention\.(?:qkv_linear\.)?wq(?:kv)?\.weight")
-_ROTARY_TABLES = re.compile(r"(?:.*\.)?(?:rope\.freqs|freqs_cis)")
+_OWN_NAME = regex(r"layers\.[0-9]+\.attention\.(?:qkv_linear\.)?wq(?:kv)?\.weight")
+_ROTARY_TABLES = regex(r"(?:.*\.)?(?:rope\.freqs|freqs_cis)")
 """Buffers that transformers computes from the config."""
 
 _UNFUSE = (

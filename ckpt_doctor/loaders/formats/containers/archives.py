@@ -17,13 +17,14 @@ from ckpt_doctor.core.io.members import Inflated, Window
 from ckpt_doctor.core.io.sources import Enclosure, Extent, InMemory, Joined, ReadAhead, Reader, Source
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.limits import Budget, limit, over_limit, require_shallow
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.loaders.formats.signatures import HEAD_SIZE, TAR, ZIP, Signature, is_tar, signature_of
 
 if TYPE_CHECKING:
     import zipfile
 
-_ZIP_NAME = re.compile(r".+\.(?:zip|npz|mar|pt2|keras)")
-_COMPRESSION_SUFFIX = re.compile(r"(?<=.)\.(?:gz|gzip|bz2|xz|lzma|z|zlib)\Z")
+_ZIP_NAME = regex(r".+\.(?:zip|npz|mar|pt2|keras)")
+_COMPRESSION_SUFFIX = regex(r"(?<=.)\.(?:gz|gzip|bz2|xz|lzma|z|zlib)\Z")
 _ZIP_CODECS = {8: Codec.DEFLATE, 12: Codec.BZIP2, 14: Codec.LZMA}
 _ENCRYPTED = 1
 _ZIP_BYTES_A_MEMBER, _TAR_BYTES_A_MEMBER = 256, 2048

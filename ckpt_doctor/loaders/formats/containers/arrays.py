@@ -8,6 +8,7 @@ from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.members import Window
 from ckpt_doctor.core.io.sources import Source
 from ckpt_doctor.core.io.storages import Storage
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.recipes import RawStorage, row_major
 from ckpt_doctor.core.values.tree import NUMPY_CODES, Value
 from ckpt_doctor.loaders.formats.containers.archives import open_archive
@@ -18,7 +19,7 @@ from ckpt_doctor.loaders.formats.torch.tensor_calls import view
 from ckpt_doctor.pickles.skimming import skim
 
 # Exactly what numpy writes for an array of numbers or text. It evaluates the header, so any other may mean objects.
-_PLAIN_HEADER = re.compile(
+_PLAIN_HEADER = regex(
     rb"\{'descr': '(?P<order>[<>|])(?P<code>[biufcSUMm](?P<size>[0-9]{1,18})(?:\[\w+\])?)', "
     rb"'fortran_order': (?P<fortran>True|False), 'shape': \((?P<shape>(?:[0-9]{1,18}L?(?:, ?|(?=\)))){0,32})\), \} *\n"
 )

@@ -1,6 +1,5 @@
 """A torch distributed checkpoint: `.metadata` and the `.distcp` files that hold its items."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +8,7 @@ from ckpt_doctor.core.findings import CheckpointError, refusal
 from ckpt_doctor.core.help import FETCH_FROM_NODE
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.parallel import reading_each
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import counted
 from ckpt_doctor.loaders.discovery import names
@@ -25,7 +25,7 @@ from ckpt_doctor.loaders.layouts.rank_checks import check_ranks
 from ckpt_doctor.loaders.layouts.state_dicts import find_step, find_weights
 from ckpt_doctor.loaders.layouts.weights import Reason
 
-_RANK_IN_NAME = re.compile(r"__([0-9]{1,9})[_.]")
+_RANK_IN_NAME = regex(r"__([0-9]{1,9})[_.]")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -25,7 +25,6 @@ from ckpt_doctor.loaders.layouts.deepspeed.records import ModelStates, Optimizer
 from ckpt_doctor.loaders.layouts.deepspeed.tag import Tag
 from ckpt_doctor.loaders.layouts.deepspeed.topology import Topology
 from ckpt_doctor.loaders.layouts.rank_checks import check_inner_names, check_ranks
-from ckpt_doctor.loaders.layouts.sliced.autotp import SlicedCheckpoint, join_slices
 from ckpt_doctor.loaders.layouts.weights import NoWeights, Reason, Weights
 
 
@@ -66,7 +65,7 @@ def narrowed(checkpoint: Checkpoint, choice: WeightChoice) -> Checkpoint:
 
 def check(checkpoint: ZeroCheckpoint, files: FileCache) -> Checkpoint:
     checked = _check_ranks(checkpoint)
-    if isinstance(checkpoint, SlicedCheckpoint) and not checked.faults:
+    if not checked.faults:
         checkpoint.require_equal_replicas()
     return checked
 
@@ -108,6 +107,8 @@ def _noting_absent_files(checkpoint: ZeroCheckpoint, topology: Topology) -> Zero
 
 def _with_joined_weights(checkpoint: ZeroCheckpoint, topology: Topology, wanted: str) -> ZeroCheckpoint:
     """Merge each tensor rank by itself, then place the slices."""
+    from ckpt_doctor.loaders.layouts.sliced.autotp import join_slices  # Few saves need it.
+
     try:
         slices = [_with_weights(checkpoint, part, wanted, topology.tag) for part in topology.slices()]
         return join_slices(topology.models, slices)

@@ -1,16 +1,16 @@
 """The fp32 masters of one model-parallel rank, by name. Experts get their global numbers."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import corrupt, refusal
 from ckpt_doctor.core.help import SAME_SAVE
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Shape, Tensor
 from ckpt_doctor.loaders.layouts.deepspeed.partitions import merge_flat_group, merge_split_parameters
 from ckpt_doctor.loaders.layouts.deepspeed.records import ModelStates, OptimizerStates
 
-_EXPERT_NAME = re.compile(r"(?P<layer>.*deepspeed_moe\.experts\.deepspeed_experts\.)(?P<id>[0-9]{1,9})(?P<rest>\..*)")
+_EXPERT_NAME = regex(r"(?P<layer>.*deepspeed_moe\.experts\.deepspeed_experts\.)(?P<id>[0-9]{1,9})(?P<rest>\..*)")
 
 
 def merge_masters(

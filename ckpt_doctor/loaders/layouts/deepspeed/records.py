@@ -257,6 +257,9 @@ class ZeroCheckpoint(Checkpoint):
     def copies_of_masters(self) -> list[Tensor]:
         return [copy for _, copy in self.masters_and_copies]
 
+    def require_equal_replicas(self) -> None:
+        """Refuse copies of one weight that differ. Only a checkpoint that is joined from slices has any."""
+
     def moments(self) -> dict[str, Tensor]:
         return named_moments(self.weights, (partition for rank in self.ranks for partition in rank.partitions()))
 

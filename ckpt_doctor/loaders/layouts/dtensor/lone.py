@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import Finding, error, warning
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.text import counted, listed
 from ckpt_doctor.core.values.tree import fields_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 from ckpt_doctor.loaders.layouts.dtensor.placements import sharding_class
 
-_NAMES_A_RANK = re.compile(r"(?:rank|shard|part|(?<![a-z])[dt]p)[_-]?[0-9]", re.IGNORECASE)
+_NAMES_A_RANK = regex(r"(?:rank|shard|part|(?<![a-z])[dt]p)[_-]?[0-9]", re.IGNORECASE)
 
 
 def check_slices(checkpoint: Checkpoint) -> Iterator[Finding]:

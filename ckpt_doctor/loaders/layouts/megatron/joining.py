@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, refusal
 from ckpt_doctor.core.help import SAME_SAVE
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.operations import concatenate, narrow
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.text import counted
@@ -36,9 +37,9 @@ _CUTS = {
     Cut.NONE: r"\w*norm\.(?:weight|bias)|layer_norm_(?:weight|bias)|router\.\w+|shared_experts\.gate_weight"
     r"|(?:linear_proj|linear_fc2)\.bias[0-9]*|position_embeddings\.weight",
 }
-_CUT_BY_END = {cut: re.compile(rf"(?:^|\.)(?:{ends})$") for cut, ends in _CUTS.items()}
-_LAYER = re.compile(r"(?:^|\.)decoder\.layers\.([0-9]{1,9})\.")
-_EXPERT = re.compile(r"\.experts\.(?:local_experts\.([0-9]{1,9})\.|linear_fc[12]\.(?:weight|bias)([0-9]{1,9})$)")
+_CUT_BY_END = {cut: regex(rf"(?:^|\.)(?:{ends})$") for cut, ends in _CUTS.items()}
+_LAYER = regex(r"(?:^|\.)decoder\.layers\.([0-9]{1,9})\.")
+_EXPERT = regex(r"\.experts\.(?:local_experts\.([0-9]{1,9})\.|linear_fc[12]\.(?:weight|bias)([0-9]{1,9})$)")
 
 
 class Part(NamedTuple):

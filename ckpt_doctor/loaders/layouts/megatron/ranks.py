@@ -1,12 +1,12 @@
 """Megatron's rank files: `mp_rank_TT[_PPP][_EEE]/model_optim_rng.pt`."""
 
-import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, refusal
 from ckpt_doctor.core.help import SAME_SAVE
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.tensors.sampling import first_values
 from ckpt_doctor.core.values.numbers import as_count
@@ -23,7 +23,7 @@ from ckpt_doctor.loaders.layouts.megatron.joining import Part, join
 from ckpt_doctor.loaders.layouts.megatron.torch_dist import MOMENT
 from ckpt_doctor.loaders.layouts.weights import Weights
 
-_MODEL_KEY = re.compile(r"model([0-9]{0,9})")
+_MODEL_KEY = regex(r"model([0-9]{0,9})")
 _BEFORE_CORE = (
     "bring it to Megatron-Core with Megatron-LM's tools/checkpoint/convert.py --model-type GPT --loader legacy "
     "--saver core, and convert the result. For GPT-2, transformers' repository has convert_megatron_gpt2_checkpoint.py"

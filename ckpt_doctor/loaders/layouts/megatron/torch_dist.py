@@ -1,6 +1,5 @@
 """Megatron's `torch_dist`: a torch distributed checkpoint with flat names, and the args beside it or inside."""
 
-import re
 from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeVar
@@ -9,6 +8,7 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, refusal
 from ckpt_doctor.core.help import Help
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.recipes import Tensor
 from ckpt_doctor.core.values.numbers import as_count
 from ckpt_doctor.core.values.tree import Value
@@ -22,10 +22,10 @@ Loaded = TypeVar("Loaded", bound=Checkpoint)
 
 COMMON_ITEM = "common_state/shard_0_1"
 """From release 0.19 on, this item takes the place of common.pt."""
-OPTIMIZER = re.compile(r"(?:chained_[0-9]+\.)?optimizer\.")
-MOMENT = re.compile(r"\.(?:exp_avg|exp_avg_sq|momentum_buffer)(?:\.|$)")
-_OBJECT = re.compile(r"/shard_[0-9.]+_[0-9.]+$")
-_OWN_NAME = re.compile(r"(?:module\.)*(?:embedding\.word_embeddings|decoder\.layers\.\w+\.linear_\w+)\.weight")
+OPTIMIZER = regex(r"(?:chained_[0-9]+\.)?optimizer\.")
+MOMENT = regex(r"\.(?:exp_avg|exp_avg_sq|momentum_buffer)(?:\.|$)")
+_OBJECT = regex(r"/shard_[0-9.]+_[0-9.]+$")
+_OWN_NAME = regex(r"(?:module\.)*(?:embedding\.word_embeddings|decoder\.layers\.\w+\.linear_\w+)\.weight")
 
 
 def is_torch_dist(state: dict[Value, Value]) -> bool:

@@ -4,7 +4,6 @@ Nothing records how a tensor is cut, so its name has to tell. Nor does a file re
 but all slices of the queries together are as tall as the model is wide.
 """
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, Finding, error, refusal
 from ckpt_doctor.core.help import SAME_SAVE
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.tensors.operations import concatenate
 from ckpt_doctor.core.tensors.recipes import AnyTensor, Tensor
 from ckpt_doctor.core.text import fold_numbers, listed
@@ -31,11 +31,11 @@ from ckpt_doctor.loaders.layouts.weights import Weights
 _KIND = "llama-slices"
 _PARAMS = "params.json"
 _EMBEDDING = "tok_embeddings.weight"
-_BY_ROWS = re.compile(r"(?:layers\.[0-9]+\.(?:attention\.w[qkv]|feed_forward\.w[13])|output)\.weight")
-_BY_COLUMNS = re.compile(r"layers\.[0-9]+\.(?:attention\.wo|feed_forward\.w2)\.weight")
-_REPLICATED = re.compile(r"(?:layers\.[0-9]+\.(?:attention|ffn)_)?norm\.weight")
-_NO_WEIGHT = re.compile(r"(?:.*\.)?rope\.freqs")
-_SAVED_AS = re.compile(r"consolidated\.(?P<rank>[0-9]{2})")
+_BY_ROWS = regex(r"(?:layers\.[0-9]+\.(?:attention\.w[qkv]|feed_forward\.w[13])|output)\.weight")
+_BY_COLUMNS = regex(r"layers\.[0-9]+\.(?:attention\.wo|feed_forward\.w2)\.weight")
+_REPLICATED = regex(r"(?:layers\.[0-9]+\.(?:attention|ffn)_)?norm\.weight")
+_NO_WEIGHT = regex(r"(?:.*\.)?rope\.freqs")
+_SAVED_AS = regex(r"consolidated\.(?P<rank>[0-9]{2})")
 _DOWNLOAD = "download or copy it; each file has its own part of every matrix"
 
 
