@@ -84,18 +84,13 @@ class StrictTrainerFolder(TrainerFolder):
 
     def _require_gone(self, recorded: str) -> None:
         """Raise if the best checkpoint was not found only because a place where it could lie cannot be looked at."""
-        if self.folder.parent is not None:
-            self.folder.parent.list()
+        beside = self.folder.parent.files if self.folder.parent else {}
         try:
             os.stat(recorded)
         except (FileNotFoundError, NotADirectoryError, ValueError):
-            self._require_no_dangling_link(recorded)
+            if link := beside.get(os.path.basename(recorded.rstrip("/"))):
+                link.read(0, 0)  # It raises if the link dangles.
         except OSError as failure:
             # A path from another machine often starts in a folder that is closed to us, such as /root.
             if failure.errno not in (errno.EACCES, errno.ENAMETOOLONG):
                 raise os_failure(recorded, failure) from failure
-
-    def _require_no_dangling_link(self, recorded: str) -> None:
-        beside = self.folder.parent.files.get(os.path.basename(recorded.rstrip("/"))) if self.folder.parent else None
-        if beside is not None:
-            beside.read(0, 0)
