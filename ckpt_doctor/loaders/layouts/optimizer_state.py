@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from ckpt_doctor.core.patterns import regex
-from ckpt_doctor.core.values.tree import Value
+from ckpt_doctor.core.values.tree import Instance, Value
 from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.registry import layout_of
 from ckpt_doctor.loaders.formats.file import File, FileFormat
@@ -30,6 +30,8 @@ def optimizers_in(root: Value, depth: int = _DEEPEST) -> Iterator[Value]:
     if not depth or (type(root) in (list, tuple) and set(map(type, root)) <= {int, float}):  # Such as a random state.
         return
     for name, child in named_children(root):
+        if not isinstance(child, (dict, list, tuple, Instance)):
+            continue
         if (
             _OPTIMIZER_KEY.fullmatch(name)
             and isinstance(child, (dict, list, tuple))
