@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
-from ckpt_doctor import convert, diff, scan
+from ckpt_doctor import CheckpointError, convert, diff, scan
 from tests.support.conversions import assert_identical
 from tests.support.faults import flip
 from tests.support.program import doctor
@@ -71,15 +71,33 @@ def test_one_large_tensor_comes_on_many_connections_at_once(tmp_path, command):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-@pytest.mark.parametrize(("stored", "by_convert"), [((2500, 2400), 1), ((64, 100_000), 2)], ids=["square", "long rows"])
-def test_a_large_transposed_tensor_comes_at_most_twice(tmp_path, command, stored, by_convert):
+@pytest.mark.parametrize("stored", [(2500, 2400), (64, 100_000)], ids=["square", "long rows"])
+def test_a_large_transposed_tensor_comes_once(tmp_path, command, stored):
     size = saved_twice(tmp_path, {"weight": torch.rand(stored).T})
-    times = by_convert if command == "convert" else 1
 
     with serving(tmp_path) as server:
         assert COMMANDS[command](f"{server.url}/in.pt", tmp_path)
 
-    assert server.sent < (times + 0.03) * size
+    assert server.sent < 1.03 * size
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda t: t[:, :70_000], lambda t: t.T, lambda t: t.view(64, 100, 1000).permute(2, 1, 0)],
+    ids=["columns", "transposed", "permuted"],
+)
+def test_the_one_download_of_a_scattered_tensor_is_held_against_its_crc(tmp_path, view):
+    size = saved_twice(tmp_path, {"weight": view(torch.rand(64, 100_000))})
+
+    with serving(tmp_path) as server:
+        assert convert(f"{server.url}/in.pt", output=tmp_path / "out.safetensors").unchecked_bytes == 0
+        assert server.sent < 1.03 * size
+        flip(tmp_path / "in.pt", zipfile.ZipFile(tmp_path / "in.pt").getinfo("in/data/0"))
+        with pytest.raises(CheckpointError, match=r"\(weight\) changed after saving"):
+            convert(f"{server.url}/in.pt", output=tmp_path / "damaged.safetensors")
+
+    assert_identical(load_file(tmp_path / "out.safetensors"), load_file(tmp_path / "same.safetensors"))
+    assert not (tmp_path / "damaged.safetensors").exists()
 
 
 def test_a_deep_scan_finds_remote_damage_and_remote_nan(tmp_path):
@@ -106,6 +124,7 @@ def test_a_request_that_fails_while_fetching_ahead_is_reported(tmp_path):
     with serving(tmp_path) as server:
         server.before = refuse_the_middle
         assert deep_codes(f"{server.url}/in.pt") == ["access-denied"]
+        assert "Not every value could be read." in doctor("scan", "--deep", f"{server.url}/in.pt").stdout
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -7,7 +7,7 @@ from ckpt_doctor.analyzer.coverage.ledger import EXCLUDED, PLAIN_ARRAY, Coverage
 from ckpt_doctor.analyzer.examination import Examination
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.folders import Folder
-from ckpt_doctor.core.parallel import in_threads
+from ckpt_doctor.core.parallel import REQUESTS_AT_ONCE, in_threads
 from ckpt_doctor.loaders.discovery import names, tooling
 from ckpt_doctor.loaders.discovery.datasets import is_bulk, is_data
 from ckpt_doctor.loaders.discovery.exclusions import Exclusions
@@ -20,7 +20,6 @@ from ckpt_doctor.loaders.formats.signatures import HEAD_SIZE
 _ENVIRONMENT = "a Python environment, which only --strict reads"
 _CACHE = "a tool's cache, which only --strict reads"
 _BY_NAME = "a dataset's file by its name, and remote, so only --strict reads it"
-_REQUESTS_AT_ONCE = 16
 
 
 def cover(found: Examination, files: FileCache, excluded: Exclusions, *, strict: bool) -> Coverage:
@@ -106,7 +105,7 @@ class _Walk:
             except CheckpointError as failure:
                 return failure
 
-        heads = in_threads(head_of, wanted, _REQUESTS_AT_ONCE) if is_remote else map(head_of, wanted)
+        heads = in_threads(head_of, wanted, REQUESTS_AT_ONCE) if is_remote else map(head_of, wanted)
         for name, head in zip(wanted, heads, strict=True):
             reason = why_harmless(name, head) if isinstance(head, bytes) else None
             if reason := reason or self._look_closer(folder, name, head):

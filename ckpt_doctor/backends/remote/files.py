@@ -11,6 +11,7 @@ from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.io.folders import Folder
 from ckpt_doctor.core.io.sources import Reader, Source, changed
+from ckpt_doctor.core.parallel import stop_if_abandoned
 
 Chunks = Generator[bytes, None, None]
 _BLOCK = 1 << 16
@@ -39,6 +40,7 @@ class _Download:
     def fill(self, buffer: memoryview) -> None:
         with translating(self._path):
             while buffer:
+                stop_if_abandoned()
                 self._held = self._held or memoryview(next(self._chunks, b""))
                 count = min(len(buffer), len(self._held))
                 if not count:

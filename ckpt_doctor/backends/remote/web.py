@@ -20,6 +20,7 @@ from ckpt_doctor.backends.remote.files import Chunks, RemoteFile
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError, refusal
 from ckpt_doctor.core.io.sources import changed
+from ckpt_doctor.core.parallel import stop_if_abandoned
 from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.core.text import human_bytes
 
@@ -45,6 +46,7 @@ class Attempts:
     @contextmanager
     def next(self) -> Iterator[None]:
         """Swallow a client's exception, so that the caller's loop tries again, until too many have come in a row."""
+        stop_if_abandoned()
         try:
             yield
         except CheckpointError:

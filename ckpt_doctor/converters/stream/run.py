@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from ckpt_doctor.converters.writers.base import OutputFile
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import refusal
 from ckpt_doctor.core.io.sources import absolute
+from ckpt_doctor.core.io.spool import release_spools
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.parallel import DEFAULT_JOBS, REQUESTS_AT_ONCE, Progress
 from ckpt_doctor.core.values.descent import collector_paused
@@ -47,7 +48,9 @@ def write_outputs(
     streamed, written = Streamed(), 0
     running_crcs: dict[Storage, int] = {}
     results = _locally(schedule, jobs, with_crcs) if dask is None else _on_cluster(schedule, jobs, with_crcs, dask)
-    with closing(results):  # Workers must have stopped before the stage is removed.
+    with ExitStack() as afterwards:
+        afterwards.callback(release_spools)
+        afterwards.callback(results.close)  # Workers must have stopped before the stage is removed.
         for task, done in results:
             _check_crcs(task, done, running_crcs, schedule)
             if done.overflowed and not allow_lossy:

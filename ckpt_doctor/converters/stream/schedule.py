@@ -1,6 +1,7 @@
 """Turns placed tensors into tasks that read each file in order, in large requests."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, groupby, zip_longest
 from math import prod
 from operator import attrgetter
@@ -9,6 +10,7 @@ from ckpt_doctor.converters.stream.tasks import ComputedTile, Copy, Stretch, Swe
 from ckpt_doctor.converters.writers.base import Placement
 from ckpt_doctor.core.io.fetching import REQUEST_BYTES
 from ckpt_doctor.core.io.sources import Zeros
+from ckpt_doctor.core.io.spool import checked_copy, needs_spool
 from ckpt_doctor.core.io.storages import Storage
 from ckpt_doctor.core.tensors.computed import Computed
 from ckpt_doctor.core.tensors.geometry import as_runs, boxes_of, count_runs
@@ -39,6 +41,7 @@ class Schedule:
         self._tiled_names: dict[Storage, str] = {}
         self._checked_to: dict[Storage, int] = {}
         """How far the tasks so far have read a storage of tiles for its CRC."""
+        self._checked_copies: dict[Storage, Storage] = {}
         for target, placement in placements:
             self._add(target, placement)
 
@@ -97,9 +100,26 @@ class Schedule:
                 yield from _computed_tiles(tensor, target, offset, name)
                 continue
             for region in regions(tensor.shape, tile_shape([tensor], is_written=True)):
-                yield from self._checked(Tile(crop(tensor, region), region, tensor.shape, target, offset, name))
+                part = self._with_checked_copies(crop(tensor, region), name)
+                yield from self._checked(Tile(part, region, tensor.shape, target, offset, name))
         for storage in self._tiled_bytes:
             yield from self._sweep_rest(storage)
+
+    def _with_checked_copies(self, part: Tensor, name: str) -> Tensor:
+        """Let each remote storage that passes through a temporary file anyway have its CRC taken there."""
+        copies = self._checked_copies
+        for piece in part.pieces:
+            storage = piece.storage
+            if not storage.source.is_remote or storage in copies or not piece.span:
+                continue
+            is_spooled = needs_spool(storage, scattered=piece.is_scattered(part.stored.size))
+            if is_spooled and self._is_checked(storage, self._tiled_bytes[storage]):
+                copies[storage] = checked_copy(storage, name)
+                self._checked_to.setdefault(storage, storage.size)  # It needs no sweep, unless tiles have begun one.
+        if not any(piece.storage in copies for piece in part.pieces):
+            return part
+        pieces = [piece._replace(storage=copies.get(piece.storage, piece.storage)) for piece in part.pieces]
+        return replace(part, pieces=pieces)
 
     def _checked(self, tile: Tile) -> Iterator[Task]:
         """Give a tile, and see to the CRCs of its storages.
@@ -111,7 +131,8 @@ class Schedule:
         out_of_order = []
         for piece in tile.part.pieces:
             storage, start = piece.storage, piece.offset * tile.part.stored.size
-            if storage in self._copies or not piece.span:
+            is_checked_copy = storage not in self._tiled_bytes
+            if is_checked_copy or storage in self._copies or not piece.span:
                 continue
             is_next = piece.is_dense and start == self._checked_to.get(storage, 0)
             if is_next and storage.deflated_size is None and self._is_checked(storage, self._tiled_bytes[storage]):

@@ -1,24 +1,25 @@
 """Fetches the remote bytes that a sequence of work will read: ahead of it, in few requests, on many connections.
 
-It only ever saves time. A read that was not announced goes to the source as usual.
+It only ever saves time. A read that was not announced, or not fetched, goes to the source as usual.
 """
 
+import threading
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import copy_context
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
 from math import ceil
 from operator import attrgetter
 from typing import TYPE_CHECKING, Generic, TypeVar
 
+from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.findings import CheckpointError
 from ckpt_doctor.core.io.sources import Extent, Reader, Source
-from ckpt_doctor.core.parallel import REQUESTS_AT_ONCE
+from ckpt_doctor.core.parallel import REQUESTS_AT_ONCE, Workers
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor, Future
+    from concurrent.futures import Future
 
 T = TypeVar("T")
 
@@ -35,14 +36,26 @@ class _Range:
     start: int
     data: memoryview
     failure: CheckpointError | None = None
+    is_whole: bool = True
 
-    def fetch(self, source: Source, begin: int, end: int) -> None:
-        """Fill in a part. A failure is kept for whoever reads the range, who knows what it means for the work."""
+    def fetch(self, source: Source, begin: int, end: int, given_up: threading.Event) -> None:
+        """Fill in a part. A refusal is kept for whoever reads the range, who knows what it means for the work.
+
+        A network error ends all fetching ahead. The server may allow fewer connections, and then the plain reads
+        succeed. Or it is down, and then the first of them says so, without each range going through its retries.
+        """
+        if given_up.is_set():
+            self.is_whole = False
+            return
         try:
             with source.open() as reader:
                 reader.fill(self.data[begin:end], self.start + begin)
         except CheckpointError as failure:
-            self.failure = failure
+            if failure.finding.code == Code.NETWORK_ERROR:
+                self.is_whole = False
+                given_up.set()
+            else:
+                self.failure = failure
 
 
 @dataclass(eq=False)
@@ -86,7 +99,7 @@ class _FetchedReader(Reader):
             return None
         if found.failure:
             raise found.failure
-        return found.data[begin : begin + length]
+        return found.data[begin : begin + length] if found.is_whole else None
 
 
 class _Batch(Generic[T]):
@@ -112,7 +125,7 @@ class _Batch(Generic[T]):
         enough = min(max(len(self._wanted) * _BATCH_BYTES_A_SOURCE, _LEAST_BATCH_BYTES), _MOST_BATCH_BYTES)
         return not self.size or self.size >= enough or len(self.items) >= _MOST_BATCH_ITEMS
 
-    def start(self, threads: "Executor", request_bytes: int) -> None:
+    def start(self, workers: Workers, request_bytes: int, given_up: threading.Event) -> None:
         for source, spans in self._wanted.items():
             ranges = [_Range(start, memoryview(bytearray(stop - start))) for start, stop in _joined(spans)]
             self.fetched.ranges[source] = ranges
@@ -120,7 +133,7 @@ class _Batch(Generic[T]):
                 size = len(each.data)
                 step = ceil(size / max(1, round(size / request_bytes)))  # Equal parts, so that none is tiny.
                 for at in range(0, size, step):
-                    self.requests.append(threads.submit(copy_context().run, each.fetch, source, at, at + step))
+                    self.requests.append(workers.submit(each.fetch, source, at, at + step, given_up))
 
     def finished(self) -> Iterator[tuple[T, Fetched]]:
         for request in self.requests:
@@ -161,9 +174,8 @@ def fetching(
 
     An item's extents should take a few megabytes at most. Memory then grows only with `connections`.
     """
-    from concurrent.futures import ThreadPoolExecutor  # It imports logging, a tenth of a scan's time.
-
     pending: deque[_Batch[T]] = deque()
+    given_up = threading.Event()
 
     def is_far_enough_ahead() -> bool:
         """Whether the later batches keep every connection busy while the first is worked on."""
@@ -171,14 +183,11 @@ def fetching(
         has_many_requests = sum(len(batch.requests) or 1 for batch in later) >= 4 * connections
         return has_many_requests or sum(batch.size for batch in later) >= connections * request_bytes
 
-    threads = ThreadPoolExecutor(connections)
-    try:
+    with closing(Workers(connections)) as workers:
         for batch in _batches(items, extents_of):
-            batch.start(threads, request_bytes)
+            batch.start(workers, request_bytes, given_up)
             pending.append(batch)
             while pending and (not pending[0].requests or is_far_enough_ahead()):
                 yield from pending.popleft().finished()
         while pending:
             yield from pending.popleft().finished()
-    finally:
-        threads.shutdown(cancel_futures=True)

@@ -21,6 +21,7 @@ from ckpt_doctor.loaders.discovery.tags import is_tag
 from ckpt_doctor.loaders.formats.file import size_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
+_ENDS_READING = (Code.TRUNCATED, Code.CORRUPT, Code.OVER_LIMIT)
 _MOST_EVENTS = 5
 _MOST_STEPS = 3
 _MOST_RISKY_NAMES = 6
@@ -60,7 +61,8 @@ def print_brief(scan: Scan, paths: list[str], *, is_deep: bool, flags: list[str]
 def coverage(found: Examination, is_deep: bool) -> str:
     """How many of the values were read."""
     if is_deep:
-        return "Every value was read."
+        is_partial = any(each.is_about_access or each.code in _ENDS_READING for each in found.findings)
+        return "Not every value could be read." if is_partial else "Every value was read."
     return f"{'Only samples of the' if found.sampled else 'No'} values were read; --deep reads all."
 
 
