@@ -8,7 +8,7 @@ from pathlib import Path
 from ckpt_doctor.analyzer.report import SCHEMA_VERSION
 from ckpt_doctor.analyzer.runs import ResumePoint, find_resume_point
 from ckpt_doctor.core.codes import Code
-from ckpt_doctor.core.findings import CheckpointError, Finding, refusal
+from ckpt_doctor.core.findings import CheckpointError, Finding, misuse, refusal
 from ckpt_doctor.core.io.sources import absolute
 from ckpt_doctor.core.limits import applying
 from ckpt_doctor.core.text import is_url
@@ -45,13 +45,15 @@ def latest(run: PathLike = ".", *, deep: bool = False, limits: Mapping[str, int]
 def resume_point(run: PathLike, *, deep: bool, limits: Mapping[str, int] | None) -> ResumePoint:
     """As `latest`, with the findings behind the answer."""
     path = os.fspath(run)
+    if not path:
+        raise misuse("RUN", "it is empty, as a variable that is not set would be", "give the run's folder")
     if not is_url(path):
         absolute(os.path.expanduser(path))  # Raises in a deleted working directory, where any run would seem absent.
     with applying(limits):
         try:
             folder, file = locate(path)
         except CheckpointError as failure:
-            if failure.finding.code == Code.MISSING_FILE and not _is_behind_dangling_link(path):
+            if failure.finding.code == Code.MISSING_FILE and _may_be_made(path):
                 return ResumePoint(None, [])
             raise
         if file is not None or folder is None or isinstance(folder, ArchiveFolder):
@@ -72,7 +74,7 @@ def reason_of(finding: Finding, save: str) -> str:
     return finding.message if finding.path == save else f"{finding.path.rpartition('/')[2]}: {finding.message}"
 
 
-def _is_behind_dangling_link(path: str) -> bool:
-    """Whether the path leads through a link whose target is gone, as when a disk is not mounted."""
+def _may_be_made(path: str) -> bool:
+    """Whether a run could still create the folder. Not below a file, nor behind a link to an unmounted disk."""
     given = Path(os.path.expanduser(path))
-    return any(each.is_symlink() and not each.exists() for each in (given, *given.parents))
+    return not any(os.path.lexists(each) and not each.is_dir() for each in (given, *given.parents))

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from ckpt_doctor import CheckpointError, latest, repair, scan
 from tests.support import loops
@@ -194,6 +194,71 @@ def test_a_file_whose_optimizer_is_none_is_skipped(tmp_path):
 
     assert latest(tmp_path).step == 100
     assert [save.resumes for save in scan(tmp_path).saves] == [True, False]
+
+
+def plain_run(folder, files):
+    """Two saves of a hand-written loop. `files` gives what each holds, from the states of a model and its optimizer."""
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in (100, 200):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        (folder / f"step-{step}").mkdir()
+        for name, tree in files(model.state_dict(), optimizer.state_dict()).items():
+            (save_file if name.endswith(".safetensors") else torch.save)(tree, folder / f"step-{step}" / name)
+
+
+PLAIN_SAVES = {
+    "state file": lambda model, optimizer: {"model.safetensors": model, "training_state.pt": {"optimizer": optimizer}},
+    "gan": lambda model, optimizer: {"g.pt": model, "d.pt": model, "g_optim.pt": optimizer, "d_optim.pt": optimizer},
+    "accelerate's names": lambda model, optimizer: {"model.safetensors": model, "optimizer.bin": optimizer},
+}
+
+
+@pytest.mark.parametrize("layout", PLAIN_SAVES)
+def test_a_hand_written_loop_may_name_its_files_freely(tmp_path, layout):
+    plain_run(tmp_path, PLAIN_SAVES[layout])
+    assert (latest(tmp_path).step, codes(tmp_path)) == (200, set())
+    assert [save.step for save in scan(tmp_path).saves] == [100, 200]
+
+    (tmp_path / "step-200" / list(PLAIN_SAVES[layout](None, None))[-1]).write_bytes(b"")
+    assert latest(tmp_path).step == 100
+
+    shutil.rmtree(tmp_path / "step-200")
+    assert latest(tmp_path).step == 100
+
+
+def test_a_copy_of_the_best_model_is_not_expected_in_later_saves(tmp_path):
+    plain_run(tmp_path, lambda model, optimizer: {"model.pt": model, "optimizer.pt": optimizer})
+    shutil.copy(tmp_path / "step-100/model.pt", tmp_path / "step-100/model_best.pt")
+
+    assert (latest(tmp_path).step, codes(tmp_path)) == (200, set())
+
+
+def test_accelerates_run_without_any_random_state_goes_on_with_a_doubt(runs, tmp_path):
+    run = shutil.copytree(runs / "accelerate", tmp_path / "run")
+    for path in run.glob("*/random_states_0.pkl"):
+        path.unlink()
+    newest = latest(runs / "accelerate").step
+
+    assert latest(run).step == newest
+    assert doctor("scan", run).stdout.startswith("Cannot tell whether accelerate resumes exactly")
+
+    (run / f"checkpoint-{newest}/scheduler.bin").unlink()
+    assert latest(run).step < newest
+
+
+def test_many_saves_with_an_uncommon_suffix_are_no_dataset(tmp_path):
+    for epoch in range(70):
+        torch.save({"fc.weight": torch.ones(2)}, tmp_path / f"epoch{epoch}.tar")
+
+    assert len(scan(tmp_path).checkpoints) == 70
+
+
+@pytest.mark.parametrize("path", ["", f"{__file__}/run"], ids=["empty", "below a file"])
+def test_a_path_that_can_never_be_a_run_is_no_fresh_start(path):
+    with pytest.raises(CheckpointError):
+        latest(path)
 
 
 def test_a_latest_file_with_a_byte_order_mark_stops_deepspeed(tmp_path):

@@ -48,15 +48,22 @@ def _examine(loaded: Loaded) -> Resume:
     ranks = saved_ranks(loaded, RANDOM_STATES)
     world_size = max([1, *(rank + 1 for rank in ranks), *(each.world_size or 0 for each in loaded.checkpoints)])
     lost_ranks = [f"random_states_{rank}.pkl" for rank in range(world_size) if rank not in ranks]
-    missing = lacking(folder, whole, _STATE.fullmatch) or _missing_parts(loaded)
+    # A kill explains one save without random states, but not a run of them.
+    alike = None if ranks or whole else next(filter(_owns_folder, neighbours(folder)), None)
+    missing = lacking(folder, whole or alike, _STATE.fullmatch) or _missing_parts(loaded)
+    doubts = list(_doubts(loaded, folder, whole))
     if missing:
         findings = [missing_state(folder, missing + lost_ranks, "fails")]
-    elif not ranks and whole is None:
+    elif alike is not None:
+        findings = []
+        message = "no save of this run has accelerate's random states, so a resume may draw other random numbers"
+        help = "if accelerate wrote them, copy them here; a loop of your own needs none"
+        doubts.append(note(Code.MISSING_RESUME_STATE, folder.path, message, help))
+    elif not ranks and doubts:
         findings = [missing_state(folder, lost_ranks, "may lack more, as it is written last")]
     else:
         findings = lost_random_state(folder, lost_ranks)
     findings += _check_copies(loaded, folder, world_size)
-    doubts = list(_doubts(loaded, folder, whole))
     return Resume(_step(loaded, folder), world_size if ranks else None, _reads, findings, doubts, [*findings, *doubts])
 
 

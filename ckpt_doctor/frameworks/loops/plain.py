@@ -2,6 +2,7 @@
 
 from ckpt_doctor.core.codes import Code
 from ckpt_doctor.core.io.folders import Folder
+from ckpt_doctor.core.patterns import regex
 from ckpt_doctor.frameworks.loaded import Loaded
 from ckpt_doctor.frameworks.loops.loop import Resume, TrainingLoop
 from ckpt_doctor.frameworks.loops.neighbours import lacking, names_in, neighbours
@@ -10,6 +11,9 @@ from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.datasets import layouts_in
 from ckpt_doctor.loaders.discovery.steps import last_number, step_name
 from ckpt_doctor.loaders.layouts.optimizer_state import empty_optimizer_entry, has_optimizer_state
+
+_OCCASIONAL = regex(r"best|final")
+"""Files that a loop adds to only some of its saves."""
 
 
 def _owns_folder(folder: Folder) -> bool:
@@ -20,6 +24,15 @@ def _owns_folder(folder: Folder) -> bool:
         return False
     optimizers = [name for name in names_in(folder) if names.OPTIMIZER_FILE.fullmatch(name) and _is_saved(name)]
     return len(optimizers) == 1 or (bool(optimizers) and step_name(folder.name) is not None)
+
+
+def holds_optimizer_apart(loaded: Loaded) -> bool:
+    """Whether a folder has an optimizer in a file whose name does not tell, such as training_state.pt.
+
+    If those files have several numbers, it is a run whose saves lie side by side.
+    """
+    own = [file for file in loaded.files if loaded.top_name(file.path) == file.source.name]
+    return len({last_number(file.source.name) for file in own if has_optimizer_state([file], [])}) == 1
 
 
 def _is_saved(name: str) -> bool:
@@ -66,6 +79,8 @@ def _lacking(folder: Folder) -> list[str]:
 
 
 def _is_state(name: str) -> bool:
+    if _OCCASIONAL.search(name):
+        return False
     return _is_saved(name) and bool(names.STATE_FILE.fullmatch(name) or name.startswith(("model", "pytorch_model")))
 
 

@@ -12,10 +12,10 @@ from ckpt_doctor.frameworks.loops.lightning import LIGHTNING
 from ckpt_doctor.frameworks.loops.loop import Save, TrainingLoop
 from ckpt_doctor.frameworks.loops.megatron import MEGATRON
 from ckpt_doctor.frameworks.loops.neighbours import neighbours
-from ckpt_doctor.frameworks.loops.plain import PLAIN
+from ckpt_doctor.frameworks.loops.plain import PLAIN, holds_optimizer_apart
 from ckpt_doctor.frameworks.loops.trainer import TRAINER
 from ckpt_doctor.loaders.discovery.registry import set_of
-from ckpt_doctor.loaders.discovery.steps import named_step
+from ckpt_doctor.loaders.discovery.steps import last_number, named_step
 from ckpt_doctor.loaders.discovery.tags import LATEST, is_tag
 from ckpt_doctor.loaders.formats.file import File
 
@@ -30,11 +30,14 @@ def find_saves(folders: Sequence[Folder], whole: Loaded, sampled: Set[str]) -> l
     """
     index = LoadedIndex(whole)
     taken: set[str] = set()
-    saves = []
+    saves, unowned = [], []
     for folder in folders:
         is_inside_a_save = taken & enclosing_paths(folder.path) and named_step(folder.name) is None
-        loop = None if is_inside_a_save else loop_of(folder)
+        if is_inside_a_save:
+            continue
+        loop = loop_of(folder)
         if loop is None:
+            unowned.append(folder)
             continue
         save = _save(index.in_folder(folder), loop, sampled)
         if save is not None:
@@ -44,7 +47,21 @@ def find_saves(folders: Sequence[Folder], whole: Loaded, sampled: Set[str]) -> l
             taken.update(child.path for child in folder.folders.values() if is_tag(child))
     lone = [index.in_file(file.path) for file in whole.files if _stands_alone(file, taken)]
     saves += filter(None, (_save(loaded, loop, sampled) for loaded, loop in _owned_files(lone)))
-    return saves
+    return [*saves, *_by_content(unowned, saves, index, sampled)]
+
+
+def _by_content(unowned: list[Folder], found: list[Save], index: LoadedIndex, sampled: Set[str]) -> list[Save]:
+    """The numbered folders that no name gives away as saves, and that hold no other save."""
+    around_saves = {path for save in found for path in enclosing_paths(save.path)}
+    saves: list[Save] = []
+    for folder in reversed(unowned):
+        if folder.path in around_saves or last_number(folder.name) is None:
+            continue
+        loaded = index.in_folder(folder)
+        if loaded.checkpoints and holds_optimizer_apart(loaded) and (save := _save(loaded, PLAIN, sampled)):
+            saves.append(save)
+            around_saves |= enclosing_paths(folder.path)
+    return saves[::-1]
 
 
 def _stands_alone(file: File, taken: set[str]) -> bool:

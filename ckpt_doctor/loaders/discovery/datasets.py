@@ -1,6 +1,7 @@
 """Tells a dataset's files from a checkpoint's by name, so that very many cost little more than a listing."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -11,6 +12,8 @@ from ckpt_doctor.loaders.discovery import names
 from ckpt_doctor.loaders.discovery.registry import Layout, layout_of, set_of
 
 _MOST_OF_ONE_SUFFIX = 64
+_MOST_SAVES_OF_A_RUN = 4096
+_SAVE_WORD = regex(r"(?i)ch?kpt|checkpoint|epoch|step|iter|model|weights|snapshot")
 _DIGITS_AS_ZEROS = str.maketrans("123456789", "0" * 9)
 _HASH = regex("[0a-f]{12,}")
 _DATA_SUFFIXES = frozenset(
@@ -67,13 +70,18 @@ def _sort(folder: Folder) -> _Sorted:
         kept: set[str] = set()
         for suffix in by_suffix.keys() - _DATA_SUFFIXES - {"npy"}:
             alike = by_suffix[suffix]
-            if suffix in bulk:
-                alike = [
-                    name for name in alike if _is_checkpoint_name(_HASH.sub("0", name.translate(_DIGITS_AS_ZEROS)))
-                ]
-            kept.update(alike)
+            kept.update(_named_like_checkpoints(alike) if suffix in bulk else alike)
         _sorted[folder] = _Sorted(list(filter(kept.__contains__, folder.files)), bulk)
     return _sorted[folder]
+
+
+def _named_like_checkpoints(alike: list[str]) -> Iterator[str]:
+    """Of very many files with one suffix. While they could be one run's saves, a name such as epoch12.tar is enough."""
+    may_be_a_run = len(alike) <= _MOST_SAVES_OF_A_RUN
+    for name in alike:
+        form = _HASH.sub("0", name.translate(_DIGITS_AS_ZEROS))
+        if _is_checkpoint_name(form) or (may_be_a_run and _SAVE_WORD.search(name)):
+            yield name
 
 
 @lru_cache(maxsize=256)

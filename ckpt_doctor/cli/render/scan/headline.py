@@ -126,6 +126,8 @@ def _of_run(saves: list[Save], damage: list[Finding]) -> _Answer:
         return _Answer(f"{label}: {last_good}.")
     if damage:
         return _Answer(f"Damaged in part, but {_can_resume(newest)}.")
+    if newest.resumes is None:
+        return _Answer(f"Cannot tell whether {newest.loop.title} resumes exactly from {newest.path}.")
     return _ok(_can_resume(newest))
 
 
