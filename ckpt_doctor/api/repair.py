@@ -146,4 +146,4 @@ def _log(path: PathLike | None) -> TrainingLog | None:
 
 
 def _report(cure: Cure, status: str, backups: list[str]) -> CureReport:
-    return CureReport(cure.code, cure.path, cure.action, status, cure.sources, cure.notes, cure.loses, backups)
+    return CureReport(str(cure.code), cure.path, cure.action, status, cure.sources, cure.notes, cure.loses, backups)

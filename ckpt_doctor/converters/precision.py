@@ -1,7 +1,7 @@
 """Casting weights, and what a cast must leave alone."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from enum import Enum
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ _SCALE = regex(
 _SCALE_APART = regex(r"(?:.*\.)?(?:act\.scales|\w*(?:fake_quant|activation_post_process)\.scale)")
 _SCALE_WORDS = regex(r"scale|zero|shift|codebook|centroids|lookup_table|^biases$")
 _INDEX_TABLE = regex(r"ind(?:ex|ices)|idx|ids|mask|^bias$|position|perm")
+_ORDINARY_WEIGHT = regex(r"(?:\w+_)?weight|weight_[ih]h(?:_\w+)?")
 # It picks the experts by differences far below bf16's resolution, so models hold it in fp32 whatever their dtype.
 _ROUTING_BIAS = regex(r"e_score_correction_bias|expert_bias")
 
@@ -92,10 +93,11 @@ def _quantization_parts(weights: Mapping[str, AnyTensor]) -> set[str]:
         if _may_be_codes(tensor):
             # quanto wraps packed codes twice, as weight._data._data.
             codes_in.setdefault(name.replace("._data._data", "._data").rpartition(".")[0], []).append(name)
+    blocks = _blocks_of_layers(weights) if codes_in else set()
     parts: set[str] = set()
     for name, tensor in weights.items():
         owner, _, leaf = name.rpartition(".")
-        layer = _quantized_layer(name, tensor, codes_in)
+        layer = _quantized_layer(name, tensor, codes_in, blocks)
         if layer is not None:
             parts.update((name, *codes_in[layer]))
         elif _SCALE.fullmatch(leaf) or _SCALE_APART.fullmatch(name):
@@ -105,7 +107,18 @@ def _quantization_parts(weights: Mapping[str, AnyTensor]) -> set[str]:
     return parts
 
 
-def _quantized_layer(name: str, tensor: AnyTensor, codes_in: Mapping[str, list[str]]) -> str | None:
+def _blocks_of_layers(weights: Mapping[str, AnyTensor]) -> set[str]:
+    """The modules with an ordinary layer inside. Integers in one of them are a mask or a table, whatever their name."""
+    blocks = set()
+    for name, tensor in weights.items():
+        owner, _, leaf = name.rpartition(".")
+        is_matrix = tensor.dtype.is_float and tensor.dtype.size > 1 and len(tensor.shape) >= 2
+        if is_matrix and _ORDINARY_WEIGHT.fullmatch(leaf) and "lora_" not in name and not _SCALE_WORDS.search(name):
+            blocks.add(owner.rpartition(".")[0])
+    return blocks
+
+
+def _quantized_layer(name: str, tensor: AnyTensor, codes_in: Mapping[str, list[str]], blocks: Set[str]) -> str | None:
     """The module whose codes a tensor helps to decode, going by where it lies, since each quantizer has its own names.
 
     A table of indices also looks like codes, and lies beside ordinary layers. So those layers' weights never count.
@@ -117,7 +130,7 @@ def _quantized_layer(name: str, tensor: AnyTensor, codes_in: Mapping[str, list[s
         return None
     for layer in (owner, owner.rpartition(".")[0]):
         codes = [code.rpartition(".")[2] for code in codes_in.get(layer, ())]
-        if layer and not all(map(_INDEX_TABLE.search, codes)):
+        if layer and layer not in blocks and not all(map(_INDEX_TABLE.search, codes)):
             return layer
     return None
 

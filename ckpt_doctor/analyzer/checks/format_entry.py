@@ -15,7 +15,7 @@ def check_format_entry(file: File) -> Iterator[Finding]:
         return
     name = file.source.name
     is_shard = names.HUB_SHARD.fullmatch(name) is not None
-    if name.startswith("model.") or (is_shard and name.startswith("model-")):
+    if name.startswith("model.") or (is_shard and not name.startswith("diffusion_")):
         message = (
             'its metadata has no "format" entry, on which from_pretrained fails in most releases of transformers 4'
         )

@@ -110,7 +110,7 @@ class Judge:
     def judge(self, file: File) -> tuple[FileReport, list[Finding]]:
         facts, verdict = self.facts(file), self.verdict(file)
         needs = sorted({str(name) for name in verdict.needs})
-        report = FileReport(file.path, file.format, verdict.name, needs, facts.globals, file.source.size)
+        report = FileReport(file.path, str(file.format), verdict.name, needs, facts.globals, file.source.size)
         return report, [*self.risk_findings(file), *self.verdict_findings(file, verdict)]
 
     def facts(self, file: File) -> PickleFacts:

@@ -180,7 +180,10 @@ def _without_config(conversion: Conversion, file: ModelFile, description: Descri
         return []
     if file.is_adapter:
         message = f"it is a PEFT adapter without its {config}, which has settings that the weights do not show"
-        help = f"give the run's {config} with --config, or name one file with -o to get all the live tensors"
+        help = (
+            f"give the run's {config} with --config; to keep the base model's weights too, which matters if any"
+            " of them was trained, name one file with -o"
+        )
         if conversion.options.to == "hf":
             raise refusal(Code.MISSING_FILE, path, message, f"give the run's {config} with --config")
         return [warning(Code.MISSING_FILE, path, message, help)]
@@ -219,6 +222,12 @@ def _with_state(plan: Plan, conversion: Conversion, companions: list[OutputFile]
     from ckpt_doctor.converters.saved_state.writer import plan_state
 
     checkpoint = conversion.checkpoint
+    if conversion.manifest is not None:
+        message = "it is already an output of --with-state, and a second one would lack its state"
+        help = Help(
+            "restore it first, and convert that", command("convert", conversion.options.paths[0], "--to", "torch")
+        )
+        raise misuse(conversion.options.paths[0], message, help)
     state = plan_state(checkpoint, conversion.files, dense(plan.tensors), whole_folder=conversion.file is None)
     copied = {output.name for output in companions}
     left_out = [name for name in state.passed_over if name not in copied]

@@ -60,6 +60,16 @@ def test_a_scale_beside_a_table_of_indices_is_an_ordinary_weight(tmp_path):
     assert converted(path, dtype="bf16")["attn.logit_scale"].dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32])
+def test_integers_in_a_block_of_ordinary_layers_are_no_codes(tmp_path, dtype):
+    block = torch.nn.ModuleDict({"attn": torch.nn.MultiheadAttention(4, 1), "rnn": torch.nn.LSTM(4, 4)})
+    block.register_buffer("tril", torch.ones(4, 4, dtype=dtype))
+    block.pos = torch.nn.Parameter(torch.rand(4, 4))
+    path = saved(tmp_path, block.state_dict(prefix="block."))
+
+    assert_identical(converted(path, dtype="bf16"), block.bfloat16().state_dict(prefix="block."))
+
+
 def test_float8_without_scales_is_widened_with_a_note(tmp_path):
     path = saved(tmp_path, {"weight": FLOAT8})
 

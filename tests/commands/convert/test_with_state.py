@@ -303,3 +303,12 @@ def test_a_damaged_or_newer_state_is_refused(tmp_path, name, old, new, code):
         convert(tmp_path / "copy", to="torch", output=tmp_path / "back")
 
     assert raised.value.finding.code == code
+
+
+def test_an_archive_is_not_archived_again_without_its_state(tmp_path):
+    first = archive(target("hf-plain-llama"), tmp_path)
+
+    with pytest.raises(CheckpointError, match="already an output of --with-state"):
+        convert(first, with_state=True, output=tmp_path / "second")
+
+    assert not (tmp_path / "second").exists()

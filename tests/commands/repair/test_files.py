@@ -4,16 +4,18 @@ import argparse
 import json
 import os
 import zipfile
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from ckpt_doctor import CheckpointError, latest, repair
+from ckpt_doctor import CheckpointError, latest, repair, scan
 from tests.support.cases import contents, copy_of
 from tests.support.program import doctor
 from tests.support.trainer_runs import tiny_llama
@@ -382,3 +384,16 @@ def test_the_same_cure_for_each_rank_is_told_once(tmp_path):
 
     assert done.stdout.count("no allowlist") == 1
     assert "backup: rng_state_{0..7}.pth.bak" in done.stdout
+
+
+def test_shards_of_any_name_get_the_format_entry_and_the_cures_are_plain_data(tmp_path):
+    weight_map = {f"w{n}": f"pytorch_model-0000{n}-of-00002.safetensors" for n in (1, 2)}
+    for name, shard in weight_map.items():
+        save_file({name: torch.ones(2)}, tmp_path / shard)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+
+    report = repair(tmp_path, in_place=True)
+
+    assert [safe_open(tmp_path / shard, "pt").metadata() for shard in weight_map.values()] == [{"format": "pt"}] * 2
+    assert "code: missing-format" in yaml.safe_dump([asdict(cure) for cure in report.cures])
+    assert "format: safetensors" in yaml.safe_dump([asdict(file) for file in scan(tmp_path).files])
