@@ -11,7 +11,7 @@ from ckpt_doctor.core.tensors.recipes import Region, Shape, Tensor
 _PLAIN_BYTES, _JOINED_BYTES, _TRANSPOSED_BYTES = 2 << 20, 6 << 20, 12 << 20
 """The most in a tile. The more reads it takes, the larger it is, so that each read is longer."""
 _REMOTE_WEIGHT = 16
-"""Scattered remote bytes take a temporary file, and are not fetched ahead, which is worth many more local calls."""
+"""Scattered remote bytes pass through a temporary file, which is worth many more local calls."""
 
 
 def regions(shape: Shape, extents: Shape) -> Iterator[Region]:
