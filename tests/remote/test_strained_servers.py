@@ -10,18 +10,13 @@ from safetensors.torch import load_file
 from ckpt_doctor import CheckpointError, convert
 from ckpt_doctor.backends.remote import web
 from tests.support.conversions import assert_identical
-from tests.support.servers import serving
+from tests.support.servers import is_long, range_of, serving
 
 
 @pytest.fixture
 def server(tmp_path):
     with serving(tmp_path) as running:
         yield running
-
-
-def is_long(request):
-    first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
-    return last - first > 1_000_000
 
 
 def test_a_server_that_allows_few_connections_is_read_on_fewer(server, tmp_path):
@@ -64,8 +59,8 @@ def test_an_interruption_does_not_wait_for_the_downloads(server, tmp_path):
     torch.save({"first": torch.zeros(10), "weight": torch.zeros(3000, 9000)}, tmp_path / "in.pt")
     slow = []
 
-    def trickle_all_but_the_first(request):
-        if is_long(request) and int(request.headers["Range"].removeprefix("bytes=").partition("-")[0]) > 40_000_000:
+    def trickle_the_later_ranges(request):
+        if is_long(request) and range_of(request)[0] > 40_000_000:
             slow.append(request)
             request.cut_after = web.CHUNK
             time.sleep(0.2)
@@ -73,7 +68,7 @@ def test_an_interruption_does_not_wait_for_the_downloads(server, tmp_path):
     def interrupt(done, total):
         raise KeyboardInterrupt
 
-    server.before = trickle_all_but_the_first
+    server.before = trickle_the_later_ranges
     with pytest.raises(KeyboardInterrupt):
         convert(f"{server.url}/in.pt", output=tmp_path / "out.safetensors", progress=interrupt)
 

@@ -13,7 +13,7 @@ from ckpt_doctor import CheckpointError, convert, diff, scan
 from tests.support.conversions import assert_identical
 from tests.support.faults import flip
 from tests.support.program import doctor
-from tests.support.servers import serving
+from tests.support.servers import is_long, range_of, serving
 
 
 def deep_codes(url):
@@ -57,8 +57,7 @@ def test_one_large_tensor_comes_on_many_connections_at_once(tmp_path, command):
     waiting, enough = [], threading.Event()
 
     def hold_until_ten_wait(request):
-        first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
-        if last - first > 1_000_000:
+        if is_long(request):
             waiting.append(request)
             if len(waiting) >= 10:
                 enough.set()
@@ -83,8 +82,13 @@ def test_a_large_transposed_tensor_comes_once(tmp_path, command, stored):
 
 @pytest.mark.parametrize(
     "view",
-    [lambda t: t[:, :70_000], lambda t: t.T, lambda t: t.view(64, 100, 1000).permute(2, 1, 0)],
-    ids=["columns", "transposed", "permuted"],
+    [
+        lambda t: t[:, :70_000],
+        lambda t: t.view(1600, 4000)[:, :2800],
+        lambda t: t.T,
+        lambda t: t.view(64, 100, 1000).permute(2, 1, 0),
+    ],
+    ids=["columns of long rows", "columns of short rows", "transposed", "permuted"],
 )
 def test_the_one_download_of_a_scattered_tensor_is_held_against_its_crc(tmp_path, view):
     size = saved_twice(tmp_path, {"weight": view(torch.rand(64, 100_000))})
@@ -118,7 +122,7 @@ def test_a_request_that_fails_while_fetching_ahead_is_reported(tmp_path):
     saved_twice(tmp_path, {"weight": torch.zeros(3000, 1000)})
 
     def refuse_the_middle(request):
-        first = int(request.headers["Range"].removeprefix("bytes=").partition("-")[0])
+        first, _ = range_of(request)
         return 403 if 3_000_000 < first < 9_000_000 else None
 
     with serving(tmp_path) as server:

@@ -104,6 +104,18 @@ class _Handler(BaseHTTPRequestHandler):
                 self.wfile.write(block)
 
 
+def range_of(request):
+    """The first and the last byte that a request asks for."""
+    first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
+    return first, last
+
+
+def is_long(request):
+    """Whether a request is for a tensor's values, and not for a header."""
+    first, last = range_of(request)
+    return last - first > 1_000_000
+
+
 @contextmanager
 def serving(folder):
     """The folder's files by their paths, and as the Hub repository org/repo."""

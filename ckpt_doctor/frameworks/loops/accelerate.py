@@ -59,7 +59,7 @@ def _examine(loaded: Loaded) -> Resume:
         message = "no save of this run has accelerate's random states, so a resume may draw other random numbers"
         help = "if accelerate wrote them, copy them here; a loop of your own needs none"
         doubts.append(note(Code.MISSING_RESUME_STATE, folder.path, message, help))
-    elif not ranks and doubts:
+    elif not ranks and doubts:  # A lone save whose optimizer shows that a scheduler is missing too.
         findings = [missing_state(folder, lost_ranks, "may lack more, as it is written last")]
     else:
         findings = lost_random_state(folder, lost_ranks)

@@ -17,7 +17,7 @@ from tests.support.cases import contents, target
 from tests.support.conversions import refusal_of, saved
 from tests.support.faults import flip
 from tests.support.loras import saved_base, with_lora
-from tests.support.servers import serving
+from tests.support.servers import range_of, serving
 
 pytestmark = pytest.mark.slow
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
@@ -131,7 +131,7 @@ def test_a_worker_of_a_refused_run_does_not_write_into_the_next_one(distributed,
     stalled, released = threading.Event(), threading.Event()
 
     def stall_the_first_read_of_b(request):
-        start, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
+        start, last = range_of(request)
         if last - start >= 4 * count - 1 and not stalled.is_set():
             if start // (4 * count) == 1:
                 stalled.set()

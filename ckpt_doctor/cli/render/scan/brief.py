@@ -21,7 +21,7 @@ from ckpt_doctor.loaders.discovery.tags import is_tag
 from ckpt_doctor.loaders.formats.file import size_of
 from ckpt_doctor.loaders.layouts.checkpoint import Checkpoint
 
-_ENDS_READING = (Code.TRUNCATED, Code.CORRUPT, Code.OVER_LIMIT)
+_ENDS_READING = (Code.TRUNCATED, Code.CORRUPT)
 _MOST_EVENTS = 5
 _MOST_STEPS = 3
 _MOST_RISKY_NAMES = 6
